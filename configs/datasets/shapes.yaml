@@ -1,0 +1,6 @@
+DATASET:
+  NAME: Shapes
+
+MODEL:
+  BACKBONE:
+    NAME: ViT-B/32  # small enough for a laptop

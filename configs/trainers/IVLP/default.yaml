@@ -1,0 +1,17 @@
+# IVLP. Published for base-to-new (arXiv 2307.06948); its use for few-shot and transfer is ours.
+# bash scripts/ivlp/base2new.sh DATASET SEED
+
+DATALOADER:
+  TRAIN_X:
+    BATCH_SIZE: 4
+
+OPTIM:
+  LR: 0.0025
+  MAX_EPOCH: 20
+
+TRAINER:
+  IVLP:
+    N_CTX_TEXT: 4
+    N_CTX_VISION: 4
+    PROMPT_DEPTH_TEXT: 9
+    PROMPT_DEPTH_VISION: 9

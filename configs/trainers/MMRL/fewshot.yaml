@@ -1,0 +1,27 @@
+# MMRL, few-shot. All values are the official code's (arXiv 2503.08497).
+# bash scripts/mmrl/fewshot.sh DATASET SHOTS [SEED]
+
+INPUT:
+  RRCROP_SCALE: [0.5, 1.0]
+
+OPTIM:
+  NAME: adamw
+  LR: 0.001
+  MAX_EPOCH: 50
+
+DATALOADER:
+  TRAIN_X:
+    BATCH_SIZE: 32
+
+PER_DATASET:
+  imagenet: {TRAINER.MMRL.REG_WEIGHT: 0.5, OPTIM.MAX_EPOCH: 5, DATALOADER.TRAIN_X.BATCH_SIZE: 32}
+  eurosat: {TRAINER.MMRL.REG_WEIGHT: 0.01, TRAINER.MMRL.REP_DIM: 2048}
+  caltech101: {TRAINER.MMRL.REG_WEIGHT: 0.5}
+  oxford_pets: {TRAINER.MMRL.REG_WEIGHT: 0.2}
+  stanford_cars: {TRAINER.MMRL.REG_WEIGHT: 7}
+  oxford_flowers: {TRAINER.MMRL.REG_WEIGHT: 4}
+  food101: {TRAINER.MMRL.REG_WEIGHT: 5}
+  fgvc_aircraft: {TRAINER.MMRL.REG_WEIGHT: 6}
+  sun397: {TRAINER.MMRL.REG_WEIGHT: 6}
+  dtd: {TRAINER.MMRL.REG_WEIGHT: 6}
+  ucf101: {TRAINER.MMRL.REG_WEIGHT: 3}

@@ -1,0 +1,26 @@
+"""ImageNet-A (Hendrycks et al., 2021): hard photographs of 200 ImageNet classes, scored among those."""
+
+from vlprompt.data.sources import Part, Source
+from vlprompt.data.wordnet import WordNetDataset
+from vlprompt.registry import DATASET_REGISTRY
+
+
+@DATASET_REGISTRY.register()
+class ImageNetA(WordNetDataset):
+    key = "imagenet_a"
+    folder = "imagenet-adversarial"
+    images = "imagenet-a"
+    subset = "imagenet-a"
+
+    gigabytes = 0.7
+    parts = (
+        Part(
+            images,
+            (
+                Source(
+                    "https://people.eecs.berkeley.edu/~hendrycks/imagenet-a.tar", "md5:c3e55429088dc681f30d81f4726b6595"
+                ),
+            ),
+            marker="n01498041",
+        ),
+    )

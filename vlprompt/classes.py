@@ -1,0 +1,29 @@
+"""A set of classes, as methods and datasets both know it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Classes in label order. A class is its label, since names repeat."""
+
+    names: tuple[str, ...]
+    template: str = "a photo of a {}."
+    dataset: str = ""
+    wnids: tuple[str, ...] = field(default=(), compare=False, repr=False)  # WordNet ids, in the ImageNet family
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @property
+    def words(self) -> list[str]:
+        """The names as CLIP reads them."""
+        return [name.replace("_", " ") for name in self.names]
+
+    def sentences(self, template: str | None = None) -> list[str]:
+        return [(template or self.template).replace("{}", words) for words in self.words]
+
+    def fill(self, templates: Sequence[str]) -> list[list[str]]:
+        """Each class's sentence in every template."""
+        return [[template.replace("{}", words) for template in templates] for words in self.words]

@@ -1,0 +1,1 @@
+"""The `vlprompt` command. Each command imports what it needs only when it runs."""

@@ -1,0 +1,77 @@
+"""How commands declare themselves, and the arguments that several share."""
+
+import argparse
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vlprompt.errors import UserError
+
+Argument = tuple[tuple[str, ...], dict[str, Any]]
+Action = Callable[[argparse.Namespace], int | None]
+
+COMMANDS: dict[str, tuple[Action, tuple[Argument, ...]]] = {}
+
+
+def command(name: str, *arguments: Argument) -> Callable[[Action], Action]:
+    """The function's docstring is the command's help."""
+
+    def register(action: Action) -> Action:
+        COMMANDS[name] = (action, arguments)
+        return action
+
+    return register
+
+
+def arg(*flags: str, **options: Any) -> Argument:
+    return flags, options
+
+
+def flag(name: str, help: str) -> Argument:
+    return arg(name, action="store_true", help=help)
+
+
+def words(text: str) -> list[str]:
+    """A comma-separated list. An existing path is one entry, whatever it holds."""
+    found = [text] if os.path.exists(text) else [word.strip() for word in text.split(",") if word.strip()]  # noqa: PTH110
+    if not text or not found:
+        raise argparse.ArgumentTypeError("it needs at least one name")
+    return found
+
+
+def numbers(text: str) -> list[int]:
+    return [int(word) for word in text.split(",")]
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return int(text)
+
+
+ROOT = arg("--root", default=os.environ.get("DATA") or "./data", help="folder of datasets (default: $DATA or ./data)")
+OUTPUT = arg("--output", default=os.environ.get("OUTPUT") or "./output", help="default: $OUTPUT or ./output")
+PLUGIN = arg("--plugin", action="append", default=[], metavar="FILE", help="a file or module that registers classes")
+PAIRS = arg("pairs", nargs="*", default=[], metavar="KEY VALUE", help="settings: see docs/configuration.md")
+BACKBONE = arg("--backbone", default="", help="ViT-B/16 by default; any open_clip NAME:TAG, NAME:FILE or hf-hub:ID")
+DEVICE = arg("--device", default="", help="default: a GPU if there is one")
+CLASSES = arg("--classes", nargs="+", metavar="NAME", help="names, apart or with commas; or a file with one a line")
+NAMES = arg("--names", metavar="FILE", help="a CSV file of: label, the name that CLIP should read")
+
+
+def class_names(given: list[str] | None, rename_file: str | None = None) -> list[str] | dict[str, str] | None:
+    """From --classes and --names: the labels, with their readable names if there are any."""
+    from vlprompt.data.tables import read_class_list, read_renames
+
+    if not given:
+        if rename_file:
+            raise UserError("--names goes with --classes. A prompt file already holds its own classes' names.")
+        return None
+    labels = given
+    if len(given) == 1 and (os.path.isfile(given[0]) or given[0].lower().endswith((".txt", ".csv"))):  # noqa: PTH113
+        labels = read_class_list(Path(given[0]))
+    elif len(given) == 1:
+        labels = [name.strip() for name in given[0].split(",") if name.strip()]
+    renames = read_renames(Path(rename_file), labels) if rename_file else {}
+    return {label: renames.get(label, label) for label in labels} if renames else labels

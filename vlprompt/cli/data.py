@@ -1,0 +1,88 @@
+"""Commands about datasets and the cache."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vlprompt.cli.arguments import PLUGIN, ROOT, arg, command
+from vlprompt.errors import UserError, some
+
+if TYPE_CHECKING:
+    from vlprompt.data.base import DatasetBase
+
+
+@command(
+    "data",
+    arg("action", choices=("list", "download", "check")),
+    arg("names", nargs="*", default=[], metavar="NAME", help="datasets, or `all` for the 11 benchmarks"),
+    arg("--from", dest="source", type=Path, metavar="FOLDER", help="where your ILSVRC2012 tars and devkit are"),
+    ROOT,
+    PLUGIN,
+)
+def data(args: argparse.Namespace) -> int:
+    """List, download or check datasets."""
+    from tabulate import tabulate
+
+    from vlprompt.data.base import expand
+    from vlprompt.data.download import describe
+    from vlprompt.registry import DATASET_REGISTRY
+
+    root = Path(args.root).expanduser()
+    datasets = [DATASET_REGISTRY.get(name) for name in expand([n for given in args.names for n in given.split(",")])]
+    if args.action == "list":
+        rows = [
+            (cls.key, "yes" if (root / cls.folder).exists() else "no", cls.gigabytes or None, cls.terms)
+            for cls in datasets or DATASET_REGISTRY
+            if cls.folder
+        ]
+        print(tabulate(rows, ["dataset", f"in {root}", "about GB", "terms"]))
+        return 0
+    if args.action == "check":
+        datasets = datasets or [cls for cls in DATASET_REGISTRY if cls.folder and (root / cls.folder).exists()]
+    if not datasets:
+        raise UserError(f"Name a dataset, or `all`. `vlprompt data list --root {args.root}` shows them.")
+    if args.action == "download":
+        print("\n".join(map(describe, datasets)), flush=True)
+    status = 0
+    for dataset in datasets:
+        try:
+            if args.action == "download":
+                _download(dataset, root, args.source)
+            print(_check(dataset, root))
+        except UserError as error:
+            print(f"vlprompt: {error}", file=sys.stderr)
+            status = 2
+    return status
+
+
+def _download(dataset: "type[DatasetBase]", root: Path, source: Path | None) -> None:
+    from vlprompt.data import download, ilsvrc
+
+    if dataset.key == "imagenet" and source:
+        ilsvrc.arrange(source.expanduser(), root / dataset.folder / dataset.images)
+    download.download(dataset, root)
+
+
+def _check(dataset: "type[DatasetBase]", root: Path) -> str:
+    from vlprompt import config
+
+    read = dataset(config.to_node({**config.TRAINING, **config.RUNNING, "DATASET.ROOT": str(root)}))
+    splits = {"train": read.train_x, "val": read.val, "test": read.test}
+    if missing := [
+        read.relative(item) for items in splits.values() for item in items if not Path(item.impath).is_file()
+    ]:
+        raise UserError(f"{dataset.key} lacks {len(missing):,} of its images in {read.image_dir}: {some(missing, 3)}.")
+    return f"{dataset.key}: {read.num_classes:,} classes; " + ", ".join(f"{len(v):,} {k}" for k, v in splits.items())
+
+
+@command("cache", arg("action", choices=("show", "clear"), nargs="?", default="show"))
+def cache_command(args: argparse.Namespace) -> None:
+    """Show or clear the cache of features and listings."""
+    from vlprompt import cache
+
+    if args.action == "clear":
+        cache.trim(-1)
+    held = cache.entries()
+    size = sum(size for _, size, _ in held)
+    print(f"{cache.folder()}: {len(held):,} entries, {size / 1e9:.2f} of {cache.limit() / 1e9:g} GB")

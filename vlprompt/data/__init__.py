@@ -1,0 +1,1 @@
+"""Datasets and images. Only `transforms` and `loader` import torch."""

@@ -1,0 +1,49 @@
+"""Decodes batches of views, in worker processes where there are cores to spare."""
+
+import os
+import signal
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from vlprompt.data.transforms import Transform, View
+from vlprompt.errors import UserError
+
+
+class _Decoder(Dataset[Tensor | str]):
+    def __init__(self, transform: Transform) -> None:
+        self.transform = transform
+
+    def __getitem__(self, views: Sequence[View]) -> Tensor | str:
+        try:
+            return torch.stack([self.transform.load(view) for view in views])
+        except UserError as error:  # raised in a worker, it would arrive with a traceback in its message
+            return str(error)
+
+
+def _leave_quietly(worker: int) -> None:
+    """A scheduler signals every process. A worker's death by signal would break into the main one's last checkpoint."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+
+
+def load_batches(
+    batches: Iterable[Sequence[View]], transform: Transform, device: torch.device, workers: int
+) -> Iterator[Tensor]:
+    """Normalised images on `device`. One set of workers serves all of `batches`, which may span epochs."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    spare = cores - (torch.get_num_threads() if device.type == "cpu" else 1)
+    loader = DataLoader(
+        _Decoder(transform),
+        sampler=batches,
+        batch_size=None,
+        num_workers=max(0, min(workers, spare)),
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # or it would draw from the generator that dropout uses
+        worker_init_fn=_leave_quietly,
+    )
+    for pixels in loader:
+        if isinstance(pixels, str):
+            raise UserError(pixels)
+        yield transform.normalize(pixels, device)

@@ -1,0 +1,1 @@
+"""One run: train a method, score it, and keep its folder."""

@@ -1,0 +1,225 @@
+"""The training loop, and the checkpoints that let it stop at any step and end the same."""
+
+import random
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from tqdm import tqdm
+
+from vlprompt.engine import scoring, tensor_file
+from vlprompt.engine.interrupts import uninterrupted
+from vlprompt.errors import UserError
+from vlprompt.runs import RunFolder
+from vlprompt.seeds import seed_of
+
+if TYPE_CHECKING:
+    from vlprompt.engine.trainer import Trainer
+
+
+@dataclass
+class Progress:
+    """All that is checkpointed beside the model, the optimiser and the trainer's own state."""
+
+    step: int = 0
+    sums: dict[str, Tensor] = field(default_factory=dict)  # this epoch's figures, kept on the device
+    history: dict[str, list[float]] = field(default_factory=lambda: {"loss": [], "accuracy": [], "lr": []})
+    validation: dict[int, float] = field(default_factory=dict)  # accuracy by epoch
+    best: dict[str, Tensor] = field(default_factory=dict)
+    images: int = 0
+    cached_images: int = 0
+    seconds: float = 0.0
+    peak_memory: int = 0
+
+
+class Training:
+    """With no `folder` nothing is stored."""
+
+    def __init__(self, trainer: "Trainer", folder: RunFolder | None = None, say: Callable[[str], None] | None = None):
+        self.trainer, self.cfg, self.world, self.model = trainer, trainer.cfg, trainer.world, trainer.model
+        self.folder, self.say = folder, say or (lambda line: None)
+        self.progress = Progress()
+        self.per_epoch, self.total = trainer.plan.steps_per_epoch, trainer.total_steps()
+        self.epochs = -(-self.total // self.per_epoch)
+        self.final_epoch = self.epochs
+        self.board: Any = None
+        self._clock, self._hits = time.monotonic(), self._cache_hits()
+        self.world.reset_peak_memory()
+
+    def run(self) -> None:
+        trainer = self.trainer
+        if not self.total:
+            return
+        self.model.prepare(trainer.frozen(trainer.teacher_name()))
+        for group in trainer.optimizer.param_groups:
+            group["ratio"] = group["lr"] / self.cfg.OPTIM.LR if self.cfg.OPTIM.LR else 1.0
+        self._resume()
+        with ExitStack() as stack:
+            if self.folder and self.world.is_writer:
+                from torch.utils.tensorboard import SummaryWriter
+
+                first = len(self.progress.history["loss"]) + 1
+                self.board = stack.enter_context(SummaryWriter(self.folder.path / "tensorboard", purge_step=first))
+            try:
+                self._steps()
+            except KeyboardInterrupt:
+                self._save()
+                self.say(f"Stopped after step {self.progress.step:,} of {self.total:,}. The same command goes on.")
+                raise
+        if self.progress.best:
+            self.final_epoch = max(self.progress.validation, key=self.progress.validation.__getitem__)
+            self.model.load_state_dict(self.progress.best, strict=False)
+            self.say(f"Keeping epoch {self.final_epoch}, the best on validation images.")
+
+    def _steps(self) -> None:
+        trainer, progress = self.trainer, self.progress
+        steps = range(progress.step, self.total)
+        hidden = None if self.folder and self.world.is_writer else True
+        self._after_step()  # a stop may have come between an epoch's last step and its end
+        bar = tqdm(steps, "training", self.total, initial=steps.start, unit="step", leave=False, disable=hidden)
+        for step, inputs in zip(bar, trainer.inputs(steps), strict=True):
+            if step == steps.start and self.cfg.TRAIN.COMPILE:
+                self._compile(inputs)
+            with uninterrupted():
+                self.model.train()
+                self._seed("step", step, self.world.rank)
+                for group in trainer.optimizer.param_groups:
+                    group["lr"] = group["ratio"] * trainer.learning_rate(step)
+                figures = {name: value.detach() * inputs.share for name, value in trainer.step(inputs).items()}
+                self.world.add_up(list(figures.values()))
+                for name, value in figures.items():
+                    progress.sums[name] = progress.sums.get(name, 0) + value
+                progress.step += 1
+                progress.images += len(trainer.plan.batch(step)) * trainer.plan.copies
+            self._after_step()
+
+    def _after_step(self) -> None:
+        progress, options = self.progress, self.cfg.TRAIN
+        epoch = -(-progress.step // self.per_epoch)
+        if epoch and (progress.step % self.per_epoch == 0 or progress.step == self.total):
+            if len(progress.history["loss"]) < epoch:
+                with uninterrupted():
+                    self._end_epoch(epoch)
+            every = 1 if self.cfg.TEST.FINAL_MODEL == "best_val" else options.VAL_FREQ
+            if every and epoch % every == 0 and epoch not in progress.validation:
+                self._validate(epoch)
+            if (
+                self.folder
+                and self.world.is_writer
+                and options.CHECKPOINT_FREQ
+                and epoch % options.CHECKPOINT_FREQ == 0
+            ):
+                self.trainer.prompt_file(epoch).save(self.folder.prompts_at(epoch))
+            self._save()
+        elif time.monotonic() - self._clock > options.CHECKPOINT_SECONDS:
+            self._save()
+
+    def _end_epoch(self, epoch: int) -> None:
+        progress = self.progress
+        self._check_finite()
+        steps = progress.step - (epoch - 1) * self.per_epoch
+        figures = {name: total.item() / steps for name, total in progress.sums.items()}
+        figures["lr"] = self.trainer.learning_rate(progress.step - 1)
+        self._seed("end of epoch", epoch)
+        self.trainer.end_epoch(epoch)
+        progress.sums = {}
+        for name, value in figures.items():
+            progress.history.setdefault(name, []).append(value)
+            if self.board:
+                self.board.add_scalar(f"train/{name}", value, epoch)
+        elapsed = progress.seconds + time.monotonic() - self._clock
+        left = tqdm.format_interval(elapsed * (self.total - progress.step) / progress.step)
+        self.say(f"epoch [{epoch}/{self.epochs}] {' '.join(f'{k} {v:.4g}' for k, v in figures.items())} eta {left}")
+
+    def _validate(self, epoch: int) -> None:
+        progress = self.progress
+        accuracy = scoring.validation_accuracy(self.trainer)
+        with uninterrupted():
+            if self.cfg.TEST.FINAL_MODEL == "best_val" and accuracy > max(progress.validation.values(), default=-1):
+                progress.best = {name: tensor.clone() for name, tensor in self.model.learned().items()}
+            progress.validation[epoch] = accuracy
+        if self.board:
+            self.board.add_scalar("val/accuracy", accuracy, epoch)
+        self.say(f"epoch [{epoch}/{self.epochs}] validation accuracy {accuracy:.2f}")
+
+    def _seed(self, *key: object) -> None:
+        """Dropout and the like then depend on the step alone, so no generator's state needs saving."""
+        seed = seed_of(self.cfg.SEED, *key)
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if self.world.device.type != "cpu":
+            torch.get_device_module(self.world.device).manual_seed(seed)
+
+    def _compile(self, inputs: Any) -> None:
+        if inputs.offsets.dim():
+            raise UserError("TRAIN.COMPILE needs the same classes at every step, and this recipe samples them.")
+        self.model.eval()
+        with torch.no_grad():
+            self.trainer.forward(inputs)  # builds the prefix tree, which is not tensor code
+        mode = "reduce-overhead" if self.world.device.type == "cuda" else None
+        vars(self.trainer)["forward"] = torch.compile(self.trainer.forward, mode=mode, dynamic=False)
+
+    def _check_finite(self) -> None:
+        """A sum stays non-finite once a term is, so reading it here spares every step a wait for the device."""
+        if not all(torch.isfinite(x).all() for x in (*self.progress.sums.values(), *self.model.learned().values())):
+            raise UserError(
+                f"The loss or the prompts stopped being finite by step {self.progress.step:,}. "
+                "Any checkpoint is from before that. Lower OPTIM.LR, or set the trainer's PREC to fp32."
+            )
+
+    def _cache_hits(self) -> int:
+        return sum(tower.hits for tower in self.trainer.towers.values())
+
+    def take_stock(self) -> None:
+        """Adds the cost since the last call to `progress`."""
+        progress, now, hits = self.progress, time.monotonic(), self._cache_hits()
+        progress.seconds += now - self._clock
+        progress.cached_images += hits - self._hits
+        progress.peak_memory = max(progress.peak_memory, self.world.peak_memory())
+        self._clock, self._hits = now, hits
+
+    def _save(self) -> None:
+        self.take_stock()
+        if self.folder and self.world.is_writer and self.progress.step:
+            self._check_finite()
+            trainer = self.trainer
+            state = {
+                "model": self.model.learned(),
+                "optimizer": trainer.optimizer.state_dict(),
+                "scaler": trainer.scaler.state_dict(),
+                "state": trainer.state,
+                "progress": vars(self.progress),
+            }
+            with uninterrupted():
+                tensor_file.write_nested(self.folder.checkpoint, state)
+
+    def _resume(self) -> None:
+        if not self.folder:
+            return
+        folders = [self.folder, *([RunFolder(self.cfg.RESUME)] if self.cfg.RESUME else [])]
+        state = self.world.on_writer(lambda: self._read([folder.checkpoint for folder in folders]))
+        if state:
+            trainer = self.trainer
+            state = tree_map_only(Tensor, lambda tensor: tensor.to(self.world.device), state)
+            self.model.load_state_dict(state["model"], strict=False)
+            trainer.optimizer.load_state_dict(state["optimizer"])
+            if state["scaler"]:
+                trainer.scaler.load_state_dict(state["scaler"])
+            trainer.state, self.progress = state["state"], Progress(**state["progress"])
+            self.say(f"Resuming after step {self.progress.step:,} of {self.total:,}.")
+
+    def _read(self, checkpoints: list[Path]) -> Any:
+        for path in filter(Path.exists, checkpoints):
+            try:
+                return tensor_file.read_nested(path)
+            except tensor_file.Damaged as error:
+                self.say(f"{error} Going on without it.")
+        return None

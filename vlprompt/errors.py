@@ -1,0 +1,26 @@
+"""The one exception for faults that a user can cause, and help in wording it."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """One line that names the cause and the fix. The command prints it with no traceback and exits with 2."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known word nearest to `word`, or nothing if none is near."""
+    by_lower = {name.lower(): name for name in known}
+    near = get_close_matches(word.lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[near[0]]}?" if near else ""
+
+
+def some(names: Sequence[object], most: int = 5) -> str:
+    """The first few of `names`, and how many more there are."""
+    shown = ", ".join(map(str, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def one_line(error: BaseException) -> str:
+    """A library's message as part of ours."""
+    return " ".join(str(error).split())[:300] or type(error).__name__

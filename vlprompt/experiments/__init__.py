@@ -1,0 +1,1 @@
+"""Work made of several runs, and the use of what they learn."""

@@ -1,0 +1,213 @@
+"""Learns from a user's own images: compares methods on held-out images, and trains the best on all of them."""
+
+import math
+import os
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from vlprompt import files
+from vlprompt.data.base import Splits
+from vlprompt.data.own import hold_out
+from vlprompt.datasets.own_images import OwnImages
+from vlprompt.engine import recipes, run, scoring
+from vlprompt.engine.loop import Training
+from vlprompt.engine.prompt_file import PromptFile
+from vlprompt.engine.settings import OWN_IMAGES, resolve
+from vlprompt.engine.trainer import Trainer, build_trainer
+from vlprompt.errors import UserError, some
+from vlprompt.experiments.predictor import Predictor, predictor_for, trainer_for
+from vlprompt.registry import TRAINER_REGISTRY
+from vlprompt.runs import RunFolder
+
+CANDIDATES = ("ZeroshotCLIP", "CoOp", "LinearProbe")  # a tie goes to the first, which carry over to new classes
+HELD_OUT = 0.25
+
+
+@dataclass
+class Score:
+    correct: int
+    total: int
+
+    @property
+    def accuracy(self) -> float:
+        return 100 * self.correct / self.total
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's, at 95%."""
+        p, z2 = self.correct / self.total, 1.96**2 / self.total
+        middle, half = p + z2 / 2, math.sqrt(z2 * p * (1 - p) + z2**2 / 4)
+        return 100 * max(0, middle - half) / (1 + z2), 100 * (middle + half) / (1 + z2)
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        return f"{self.accuracy:.1f}% ({self.correct}/{self.total}; 95% interval {low:.1f} to {high:.1f})"
+
+
+@dataclass
+class Fit:
+    """
+    candidates: each method's score on the held-out images, trained without them.
+    measured_on: `test` if the source has test images, and `held-out` if not. The fields after it are of those.
+    per_class: by label, the chosen method's score and zero-shot's.
+    mistakes: path, label, and what was said.
+    """
+
+    trainer: str
+    candidates: dict[str, Score]
+    measured_on: str
+    score: Score
+    zero_shot: Score
+    per_class: dict[str, tuple[Score, Score]]
+    mistakes: list[tuple[str, str, str]]
+    prompts: PromptFile
+
+    def predictor(self) -> Predictor:
+        return predictor_for(trainer_for(self.prompts))
+
+    def __str__(self) -> str:
+        lines = ["On held-out images:", tabulate([(k, str(v)) for k, v in self.candidates.items()], tablefmt="plain")]
+        lines += ["", f"{self.trainer} on {self.measured_on} images: {self.score}", f"Zero-shot: {self.zero_shot}"]
+        if self.measured_on != "test":
+            lines.append(
+                "These images also made the choices, so the figure may be a little high. A test folder avoids that."
+            )
+        rows = [
+            (label, str(own.total), *(f"{s.accuracy:.1f}" if s.total else "-" for s in (own, plain)))
+            for label, (own, plain) in self.per_class.items()
+        ]
+        lines += ["", tabulate(rows, ["class", "images", self.trainer, "zero-shot"], disable_numparse=True)]
+        if self.mistakes:
+            lines += ["", tabulate(self.mistakes, ["misclassified", "label", "said"], disable_numparse=True)]
+        return "\n".join(lines)
+
+
+class _Fold(OwnImages):
+    """The source's images, split as the fit needs them."""
+
+    def __init__(self, cfg: Any, splits: Splits | None, names: Mapping[str, str]) -> None:
+        self.splits, self.names = splits, names
+        super().__init__(cfg)
+
+    def read(self) -> Splits:
+        return self.splits or self.given()
+
+    def renames(self, labels: list[str]) -> Mapping[str, str]:
+        if unknown := [label for label in self.names if label not in labels]:
+            raise UserError(f"There is no class {some(unknown)} to name. The classes are {some(labels)}.")
+        return self.names or super().renames(labels)
+
+
+def fit(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    trainer: str | None = None,
+    backbone: str = "",
+    names: Mapping[str, str] | None = None,
+    seed: int = 1,
+    settings: Mapping[str, Any] | None = None,
+    say: Callable[[str], None] = lambda line: None,
+) -> Fit:
+    """
+    Learns from a folder a class or a CSV file, and saves the result at `output`.
+
+    trainer: one method; by default the best of zero-shot, CoOp and a linear probe.
+    names: readable names for CLIP, by label.
+    settings: changes, by their keys in docs/configuration.md.
+    """
+    given = {"DATASET.NAME": OWN_IMAGES, "DATASET.SOURCE": str(Path(source).expanduser().absolute()), "SEED": seed}
+    given |= {**({"MODEL.BACKBONE.NAME": backbone} if backbone else {}), **(settings or {})}
+    path = None if output is None else Path(output).expanduser()
+    if path and path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file, such as prompts.safetensors.")
+    job = _Job(given, names or {}, path and path.with_name(f".{path.name}.fit"), say)
+    train, val, test = job.splits
+    kept, held = (train, val) if val else hold_out(train, HELD_OUT, seed)
+    if not held:
+        raise UserError(
+            f"Every class of {source} has one image, so none can be held out. One class at least needs two."
+        )
+
+    contenders = [TRAINER_REGISTRY.get(name).__name__ for name in ([trainer] if trainer else CANDIDATES)]
+    trials = {name: job.train(name, Splits(kept, held, [])) for name in contenders}
+    said = {name: job.predictions(own, "val") for name, (own, _) in trials.items()}
+    candidates = {name: _score([item.label for item in held], own) for name, own in said.items()}
+    best = max(candidates, key=lambda name: candidates[name].correct)
+    final, prompts = job.train(best, Splits([*kept, *held], held, test), trials[best][0].tuned())
+    if path:
+        prompts.save(path)
+        shutil.rmtree(job.work or "", ignore_errors=True)
+
+    images = scoring.ImageSet(final.dataset, "test" if test else "val")
+    labels, truth = final.dataset.labels, [item.label for item in images.items]
+    own = job.predictions(final, "test") if test else said[best]
+    plain = scoring.zero_shot_predictions(final, images).tolist()
+    return Fit(
+        best,
+        candidates,
+        "test" if test else "held-out",
+        _score(truth, own),
+        _score(truth, plain),
+        _per_class(labels, truth, own, plain),
+        [
+            (i.impath, labels[i.label], labels[guess])
+            for i, guess in zip(images.items, own, strict=True)
+            if guess != i.label
+        ],
+        prompts,
+    )
+
+
+class _Job:
+    """Trains on subsets of one source. `work` holds checkpoints, so that a fit that is cut short resumes."""
+
+    def __init__(self, given: dict[str, Any], names: Mapping[str, str], work: Path | None, say: Callable[[str], None]):
+        self.given, self.names, self.work, self.say = given, names, work, say
+        first = build_trainer(resolve([({**given, "TRAINER.NAME": CANDIDATES[0]}, "")]))
+        first.dataset = whole = _Fold(first.cfg, None, names)
+        self.splits = Splits(
+            *(
+                [i._replace(classname=whole.labels[i.label]) for i in items]
+                for items in (whole.train_x, whole.val, whole.test)
+            )
+        )
+        if work:
+            work.mkdir(parents=True, exist_ok=True)  # a place that cannot be written to is found now, not at the end
+        say(f"{sum(map(len, self.splits)):,} images of {whole.num_classes:,} classes")
+        first.frozen_features().hold([item for items in self.splits for item in items])
+        self.towers = first.towers
+
+    def train(self, name: str, splits: Splits, tuned: Mapping[str, Any] | None = None) -> tuple[Trainer, PromptFile]:
+        recipe = recipes.find(name, "fit" if "fit" in recipes.names(name) else "", "fewshot", "")
+        given = {**self.given, "TRAINER.NAME": name, "DATASET.NUM_SHOTS": -1, **(tuned or {})}
+        trainer = build_trainer(recipes.from_files([str(recipe or "")], given))
+        trainer.dataset, trainer.towers = _Fold(trainer.cfg, splits, self.names), self.towers
+        if not trainer.learns:
+            return trainer, trainer.prompt_file(0)
+        self.say(f"Training {name} on {len(splits.train):,} images")
+        folder = RunFolder(self.work / files.digest(run.identity(trainer))) if self.work else None
+        training = Training(trainer, folder)
+        trainer.fit(training)
+        return trainer, trainer.prompt_file(training.final_epoch)
+
+    def predictions(self, trainer: Trainer, split: str) -> list[int]:
+        return scoring.model_outputs(trainer, scoring.ImageSet(trainer.dataset, split)).predictions.tolist()
+
+
+def _score(truth: Sequence[int], said: Sequence[int]) -> Score:
+    return Score(sum(a == b for a, b in zip(truth, said, strict=True)), len(truth))
+
+
+def _per_class(labels: list[str], truth: list[int], own: list[int], plain: list[int]) -> dict[str, tuple[Score, Score]]:
+    scores = {label: (Score(0, 0), Score(0, 0)) for label in labels}
+    for label, *guesses in zip(truth, own, plain, strict=True):
+        for score, guess in zip(scores[labels[label]], guesses, strict=True):
+            score.total += 1
+            score.correct += guess == label
+    return scores

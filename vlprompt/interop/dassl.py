@@ -1,0 +1,101 @@
+"""Plugs vlprompt into a real Dassl, which is not a dependency."""
+
+from typing import Any
+
+from yacs.config import CfgNode
+
+from vlprompt import config
+from vlprompt.data.base import DatasetBase, Datum, Splits
+from vlprompt.engine import settings
+from vlprompt.engine.trainer import Trainer
+from vlprompt.errors import UserError, some
+from vlprompt.registry import DATASET_REGISTRY, TRAINER_REGISTRY
+
+# Left at Dassl's defaults, which are for ImageNet classifiers, these come from the backbone.
+FROM_BACKBONE = ("INPUT.SIZE", "INPUT.INTERPOLATION", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD", "MODEL.BACKBONE.NAME")
+
+
+def register(cfg: CfgNode | None = None) -> CfgNode:
+    """
+    Adds our settings to Dassl's `cfg` (by default a new one) and returns it. Our trainers and datasets go into
+    Dassl's registries, and its datasets into ours. A name that a registry has already is left as it is.
+    """
+    try:
+        from dassl.config import get_cfg_default
+        from dassl.data.datasets import DATASET_REGISTRY as their_datasets
+        from dassl.engine import TRAINER_REGISTRY as their_trainers
+    except ImportError as error:
+        raise UserError(f"Dassl does not import ({error}). docs/dassl.md says how to install it.") from None
+    cfg = get_cfg_default() if cfg is None else cfg
+    _extend(cfg, config.to_node(settings.defaults()))
+    for dataset in DATASET_REGISTRY:
+        if dataset.__name__ not in their_datasets.registered_names():
+            their_datasets.register(dataset)
+    _adopt_datasets(cfg)
+    for trainer in TRAINER_REGISTRY:
+        if trainer.__name__ not in their_trainers.registered_names():
+            their_trainers.register(_builder(trainer))
+    return cfg
+
+
+def _extend(theirs: CfgNode, ours: CfgNode) -> None:
+    for key, value in ours.items():
+        if key not in theirs:
+            theirs[key] = value
+        elif isinstance(value, CfgNode):
+            _extend(theirs[key], value)
+
+
+def _builder(trainer: type[Trainer]) -> Any:
+    def build(cfg: CfgNode) -> Trainer:
+        _adopt_datasets(cfg)
+        return trainer(_translated(cfg))
+
+    build.__name__ = trainer.__name__
+    return build
+
+
+def _translated(cfg: CfgNode) -> CfgNode:
+    from dassl.config import get_cfg_default
+
+    given, stock, ours = dict(config.flatten(cfg)), dict(config.flatten(get_cfg_default())), settings.defaults()
+    untouched = {key for key in stock if given[key] == stock[key]}
+    foreign = [
+        key for key in stock if key.startswith(("OPTIM.", "INPUT.")) and key not in ours and key not in untouched
+    ]
+    if foreign:
+        raise UserError(f"vlprompt's trainers have no {some(foreign)}. Leave those at Dassl's defaults.")
+    known = {
+        key: value for key, value in given.items() if key in ours and not (key in FROM_BACKBONE and key in untouched)
+    }
+    if known["OPTIM.LR_SCHEDULER"] == "single_step":  # with no step size, which was checked, it never steps
+        known["OPTIM.LR_SCHEDULER"] = "constant"
+    return settings.resolve([(known, "Dassl's config")])
+
+
+def _adopt_datasets(cfg: CfgNode) -> None:
+    from dassl.data.datasets import DATASET_REGISTRY as theirs
+
+    for name in theirs.registered_names():
+        if name not in DATASET_REGISTRY or issubclass(DATASET_REGISTRY.get(name), _Adopted):
+            members = {"original": theirs.get(name), "their_cfg": cfg, "__module__": __name__}
+            DATASET_REGISTRY.register()(type(name, (_Adopted,), members))
+
+
+class _Adopted(DatasetBase):
+    """A Dassl dataset is asked for all its images, and sampled and cut here like any other."""
+
+    original: Any
+    their_cfg: CfgNode
+    photos = False
+
+    def read(self) -> Splits:
+        whole = {"DATASET.NUM_SHOTS": -1, "DATASET.SUBSAMPLE_CLASSES": "all"}
+        cfg = settings.changed(self.their_cfg, {"DATASET.ROOT": self.cfg.DATASET.ROOT, "SEED": self.cfg.SEED, **whole})
+        dataset = self.original(cfg)
+        return Splits(
+            *(
+                [Datum(item.impath, item.label, item.domain, item.classname) for item in items or []]
+                for items in (dataset.train_x, dataset.val, dataset.test)
+            )
+        )

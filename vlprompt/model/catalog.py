@@ -1,0 +1,107 @@
+"""From a backbone's name to its architecture and weights, without building it."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import open_clip
+from huggingface_hub import try_to_load_from_cache
+from open_clip.constants import HF_SAFE_WEIGHTS_NAME
+from open_clip.pretrained import download_pretrained, download_pretrained_from_hf
+
+from vlprompt.errors import UserError, one_line, suggest
+
+CONFIG_FILE = "open_clip_config.json"
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # spelt one way for each backbone
+    architecture: str  # what open_clip builds it from
+    source: dict[str, Any] = field(default_factory=dict)  # open_clip's record of the weights and their preprocessing
+
+    @property
+    def label(self) -> str:
+        """The name in results: the papers' spelling for OpenAI's models."""
+        return re.sub(r"^(ViT-\w)-(\d+):", r"\1/\2:", self.name).removesuffix(":openai")
+
+    def on_disk(self) -> Path | None:
+        repository, filename = os.path.split(self.source.get("hf_hub", ""))
+        found = self.source.get("file") or (
+            repository and try_to_load_from_cache(repository, filename or HF_SAFE_WEIGHTS_NAME)
+        )
+        return Path(found) if found and isinstance(found, str) else None
+
+    def weights(self) -> Path:
+        """The weights' file. The network is asked only if it is not on disk."""
+        try:
+            return self.on_disk() or Path(download_pretrained(self.source))
+        except Exception as error:  # the hub's client raises many kinds
+            raise _unavailable(self.name, error) from None
+
+
+@cache
+def look_up(name: str) -> Entry:
+    """`name` is ARCHITECTURE, ARCHITECTURE:TAG, ARCHITECTURE:FILE, hf-hub:REPOSITORY or local-dir:FOLDER."""
+    head, _, tail = name.partition(":")
+    schemes = {"hf-hub": _on_hub, "local-dir": _in_folder}
+    entry = schemes[head](tail) if head in schemes else _built_in(head, tail)
+    try:
+        config = open_clip.get_model_config(entry.architecture)
+        text = config["text_cfg"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{name} has no usable {CONFIG_FILE}: {one_line(error)}.") from None
+    obstacles = {
+        "it has no image tower": "vision_cfg" not in config,
+        "it is a captioning model": "multimodal_cfg" in config,
+        "its text tower is not CLIP's transformer": text.get("hf_model_name")
+        or text.get("text_arch", "clip") != "clip",
+        "its text tower is not read at one token of the sentence": text.get("embed_cls")
+        or text.get("use_pad_mask")
+        or text.get("pool_type", "argmax") not in ("argmax", "eos", "first", "last"),
+    }
+    for obstacle, present in obstacles.items():
+        if present:
+            raise UserError(f"vlprompt cannot use the backbone {name}: {obstacle}.")
+    return entry
+
+
+def _built_in(head: str, tag: str) -> Entry:
+    architectures = {known.lower(): known for known in open_clip.list_models()}
+    architecture = architectures.get(head.lower().replace("/", "-").replace("@336px", "-336"))
+    if architecture is None:
+        raise UserError(f"open_clip has no backbone {head!r}.{suggest(head, architectures.values())}")
+    tags = open_clip.list_pretrained_tags_by_model(architecture)
+    tag = tag or ("openai" if "openai" in tags else tags[0] if len(tags) == 1 else "")
+    if source := tag and open_clip.get_pretrained_cfg(architecture, tag):
+        return Entry(f"{architecture}:{tag}", architecture, source)
+    if Path(tag).is_file():
+        return Entry(f"{architecture}:{Path(tag).resolve()}", architecture, {"file": tag})
+    raise UserError(f"Write the backbone as {architecture}:FILE or {architecture}:TAG, with one of: {', '.join(tags)}.")
+
+
+def _on_hub(repository: str) -> Entry:
+    try:
+        config = try_to_load_from_cache(repository, CONFIG_FILE)
+        config = config if isinstance(config, str) else download_pretrained_from_hf(repository, CONFIG_FILE)
+    except Exception as error:
+        raise _unavailable(f"hf-hub:{repository}", error) from None
+    return Entry(f"hf-hub:{repository}", f"local-dir:{Path(config).parent}", {"hf_hub": f"{repository}/"})
+
+
+def _in_folder(path: str) -> Entry:
+    folder = Path(path).expanduser().resolve()
+    weights = [file for suffix in ("safetensors", "bin", "pt", "pth") for file in sorted(folder.glob(f"*.{suffix}"))]
+    if not weights or not (folder / CONFIG_FILE).is_file():
+        raise UserError(f"The backbone's folder {folder} must hold {CONFIG_FILE} and a file of weights.")
+    return Entry(f"local-dir:{folder}", f"local-dir:{folder}", {"file": str(weights[0])})
+
+
+def _unavailable(name: str, error: Exception) -> UserError:
+    return UserError(
+        f"{name} is not on disk and could not be downloaded ({one_line(error)}). "
+        "For a machine with no internet, run `vlprompt prepare` first on one that has it."
+    )

@@ -1,0 +1,77 @@
+"""The image tower."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from open_clip.transformer import VisionTransformer
+from torch import Tensor
+
+from vlprompt.errors import UserError
+from vlprompt.model.layers import attention, run_layers
+from vlprompt.model.prompts import QKV, Prompts
+from vlprompt.model.tower import Callback, Tower
+
+ROWS_OF_OTHER_TOWERS = 256  # what an image counts for in the row budget where the tower is not open_clip's ViT
+
+
+class ImageTower(Tower):
+    def __init__(self, visual: Any, *, half: bool, private: bool) -> None:
+        # Any pooling but the class token's would take the prompts' rows in.
+        self.promptable = type(visual) is VisionTransformer and visual.pool_type == "tok" and visual.attn_pool is None
+        blocks = visual.transformer.resblocks if self.promptable else []
+        super().__init__(blocks, next(visual.parameters()), half=half, private=private)
+        self.visual = visual
+        self.rows = len(visual.positional_embedding) if self.promptable else ROWS_OF_OTHER_TOWERS
+        self.class_row = torch.zeros(1, dtype=torch.long, device=self.device)
+
+    @property
+    def width(self) -> int:
+        if not self.promptable:
+            raise UserError(
+                "This method works inside the image tower, which needs a ViT read at its class token, such as "
+                "ViT-B/16. With this backbone, use a method that prompts only the text, such as CoOp."
+            )
+        return self.visual.conv1.out_channels
+
+    def __call__(self, images: Tensor, prompts: Prompts | None = None) -> Tensor:
+        """Features [B, E], not normalised, of normalised images [B, 3, height, width]."""
+        if torch.compiler.is_exporting():  # chunks would fix the batch size
+            return self._encode(images, prompts)
+        chunks = images.to(self.dtype).chunk(-(-len(images) * self.rows // self.budget.chunk))
+        return torch.cat(self.bounded([(len(c) * self.rows, partial(self._encode, c, prompts)) for c in chunks]))
+
+    def plain(self, images: Tensor, callback: Callback | None = None) -> Tensor:
+        """Every row's output [B, N, W], the class token's first. `read` turns rows into features."""
+        return self.plain_layers(self._embed(images.to(self.dtype)), callback, causal=False)
+
+    def read(self, rows: Tensor) -> Tensor:
+        return (self.visual.ln_post(rows) @ self.visual.proj).float()
+
+    def _encode(self, images: Tensor, prompts: Prompts | None) -> Tensor:
+        if not self.promptable:
+            return self.visual(images).float()
+        layers = []
+        if prompts is not None:
+            first = self.visual.ln_pre(prompts.input.to(self.dtype))
+            layers = [QKV(first, first, first), *prompts.layers(self.dtype)]
+        x = self._embed(images)
+        if self.fast:  # attention ignores order, so prompts can stand first where the papers have them last
+            return self.read(run_layers(self.blocks, x, layers, _attend, self.class_row)[:, 0])
+        if layers:
+            x = torch.cat([x, layers[0].query.expand(x.shape[0], -1, -1)], dim=1)
+        return self.read(self.plain_layers(x, None, causal=False)[:, 0])
+
+    def _embed(self, images: Tensor) -> Tensor:
+        """The stock convolution has a stride as large as its kernel, so it is one matrix product."""
+        visual = self.visual
+        height, width = visual.conv1.kernel_size
+        patches = images.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
+        x = F.linear(patches.flatten(3).flatten(1, 2), visual.conv1.weight.flatten(1), visual.conv1.bias)
+        x = torch.cat([visual.class_embedding.expand(x.shape[0], 1, -1), x], dim=1)
+        return visual.ln_pre(x + visual.positional_embedding)
+
+
+def _attend(queries: Tensor, keys_values: Tensor, heads: int, last: bool) -> Tensor:
+    return attention(queries, keys_values, heads)

@@ -1,0 +1,133 @@
+"""The base class of a method's module: its parameters, prompts and loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from yacs.config import CfgNode
+
+from vlprompt.classes import Classes
+from vlprompt.errors import UserError
+from vlprompt.model.backbone import Backbone
+from vlprompt.model.prompts import Prompts
+from vlprompt.model.tokens import Piece, Text
+
+
+@dataclass
+class Batch:
+    """One training step, as a loss sees it. Where classes are sampled, C counts this step's."""
+
+    image_features: Tensor  # [B, E]
+    class_features: Tensor  # [C, E]
+    logits: Tensor  # [B, C]
+    labels: Tensor  # [B], columns of the logits
+    teacher_features: Tensor  # [B, the teacher's E], unit-norm, of the same crops; empty with no teacher
+    class_ids: Tensor  # [C], each column's label in the dataset
+    offsets: Tensor  # to add to any logits before a softmax: [B, C] where classes are sampled, else 0
+
+    def cross_entropy(self, logits: Tensor | None = None) -> Tensor:
+        return F.cross_entropy((self.logits if logits is None else logits) + self.offsets, self.labels)
+
+    def divergence(self, teacher_logits: Tensor, temperature: float = 1.0) -> Tensor:
+        """KL(teacher || student), summed over classes and averaged over images."""
+        student, teacher = ((x / temperature + self.offsets).log_softmax(-1) for x in (self.logits, teacher_logits))
+        return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
+
+
+class Method(nn.Module):
+    """
+    Zero-shot CLIP, until a subclass says otherwise.
+
+    It is built with no dataset, from its trainer's settings `cfg`, a backbone `clip` and the `classes` that it
+    is trained on. Its trainable parameters and persistent buffers are all that is saved.
+    """
+
+    conditional: ClassVar[bool] = False  # class features depend on the image
+    changes_backbone: ClassVar[bool] = False  # trains or wraps the backbone's weights, so it needs its own copy
+    start = "random"  # where the prompts start from, for the log and the results
+
+    def __init__(self, cfg: CfgNode, clip: Backbone, classes: Classes) -> None:
+        super().__init__()
+        self.cfg, self.clip, self.classes = cfg, clip, classes
+
+    # What most methods define
+
+    def sentences(self, classes: Classes) -> Sequence[Sequence[Piece]]:
+        """Each class's sentence, in pieces: words, or a `range` of slots in the input text prompts."""
+        return [[sentence] for sentence in classes.sentences()]
+
+    def text_prompts(self) -> Prompts | None:
+        return None
+
+    def image_prompts(self) -> Prompts | None:
+        return None
+
+    def prepare(self, teacher: Backbone) -> None:
+        """Computes the loss's fixed targets, before training. With no teacher named, it gets the frozen backbone."""
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        """Named terms, each a mean over images. Each is logged, and their sum is minimised."""
+        return {"cross_entropy": batch.cross_entropy()}
+
+    # What unusual methods replace
+
+    def image_features(self, images: Tensor) -> Tensor:
+        """Unit-norm [B, E]. Any tensor with B rows will do, if `logits` and `loss` expect it."""
+        return F.normalize(self.clip.image(images, self.image_prompts()), dim=-1)
+
+    def class_features(self, text: Text, images: Tensor | None = None) -> Tensor:
+        """Unit-norm [C, E]. A `conditional` method gets the image features, and returns [B, C, E]."""
+        prompts = self.text_prompts()
+        if prompts is not None or self.clip.private:
+            return F.normalize(self.clip.text(text, prompts), dim=-1)
+        if "features" not in text.memo:
+            text.memo["features"] = F.normalize(self.clip.text(text), dim=-1)
+        return text.memo["features"]
+
+    def logits(self, images: Tensor, classes: Tensor, seen: bool) -> Tensor:
+        """[B, C] from the features of both. `seen` says that these are the classes it was trained on."""
+        cosines = torch.einsum("be,bce->bc", images, classes) if self.conditional else images @ classes.T
+        return self.clip.scale * cosines
+
+    # What the engine calls, and helpers
+
+    def tokenize(self, classes: Classes) -> Text:
+        return self.clip.tokenizer(classes, self.sentences(classes))
+
+    def has_seen(self, classes: Classes) -> bool:
+        return (classes.names, classes.dataset) == (self.classes.names, self.classes.dataset)
+
+    def require_own(self, classes: Classes, reason: str) -> None:
+        """For a method with parameters for each class."""
+        if classes.names != self.classes.names:
+            raise UserError(f"{reason}, so it cannot score classes that it was not trained on. Use fewshot.")
+
+    @property
+    def frozen_images(self) -> bool:
+        """Whether image features are the backbone's own, which can be computed ahead and cached."""
+        replaced = type(self).image_features is not Method.image_features
+        return not (replaced or self.clip.private) and self.image_prompts() is None
+
+    def learned(self) -> dict[str, Tensor]:
+        frozen = {name for name, p in self.named_parameters(remove_duplicate=False) if not p.requires_grad}
+        return {name: tensor for name, tensor in self.state_dict().items() if name not in frozen}
+
+
+class Classifier:
+    """A method fixed to one set of classes, whose features are computed once where the method allows."""
+
+    @torch.no_grad()
+    def __init__(self, method: Method, classes: Classes) -> None:
+        self.method, self.text, self.seen = method.eval(), method.tokenize(classes), method.has_seen(classes)
+        self.features = None if method.conditional else method.class_features(self.text)
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        """Logits [B, C] from image features."""
+        if self.features is not None:
+            return self.method.logits(images, self.features, self.seen)
+        parts = images.split(max(1, 2**16 // len(self.text.classes)))  # bounds the [B, C, E] class features
+        return torch.cat([self.method.logits(x, self.method.class_features(self.text, x), self.seen) for x in parts])

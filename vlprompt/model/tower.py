@@ -1,0 +1,61 @@
+"""What the two towers share: their layers, the plain path through them, and bounded memory."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from open_clip.transformer import ResidualAttentionBlock
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from vlprompt.errors import UserError
+from vlprompt.model.layers import Block
+
+Callback = Callable[[int, Tensor], Tensor]  # (layer counted from 0, its input [batch, N, W]) to the input it gets
+
+
+class RowBudget(NamedTuple):
+    chunk: int  # token rows computed at once: on a CPU, few enough to stay in its cache
+    kept: int  # token rows whose activations are kept for the backward pass; the rest are computed twice
+
+
+class Tower:
+    """
+    blocks: open_clip's layers. Empty for an image tower that is not open_clip's own ViT.
+    private: the weights belong to one method, which may train or wrap them, so only the plain path is exact.
+    """
+
+    def __init__(self, blocks: Sequence[Block], weight: Tensor, *, half: bool, private: bool) -> None:
+        self.blocks, self.depth = list(blocks), len(blocks)
+        self.device, self.dtype = weight.device, weight.dtype
+        self.autocast = half and private  # trainable weights stay in fp32
+        self.fast = not private and all(type(block) is ResidualAttentionBlock for block in blocks)
+        self.budget = RowBudget(2560, 8192) if self.device.type == "cpu" else RowBudget(32768, 65536)
+
+    def check_depth(self, depth: int, setting: str) -> None:
+        if not 1 <= depth <= self.depth:
+            raise UserError(f"{setting} is {depth}, but this backbone allows 1 to {self.depth}.")
+        if depth > 1 and not self.fast:
+            raise UserError(f"{setting} must be 1: deep prompts need CLIP's standard layers, and causal text.")
+
+    def bounded(self, jobs: Sequence[tuple[int, Callable[[], Tensor]]]) -> list[Tensor]:
+        """
+        Runs jobs of (rows, function). Past the budget a job keeps only its result, and the backward pass
+        runs it again: memory stays flat and the gradients are the same.
+        """
+        outputs, left = [], sum(rows for rows, _ in jobs)
+        for rows, job in jobs:
+            keep = left <= self.budget.kept or not torch.is_grad_enabled()
+            outputs.append(job() if keep else checkpoint(job, use_reentrant=False))
+            left -= rows
+        return outputs
+
+    def plain_layers(self, x: Tensor, callback: Callback | None, *, causal: bool) -> Tensor:
+        """Every row through open_clip's own layers. Past the budget only each layer's input is kept."""
+        recompute = torch.is_grad_enabled() and x.shape[0] * x.shape[1] > self.budget.kept
+        with torch.autocast(self.device.type, torch.float16, enabled=self.autocast):
+            for i, block in enumerate(self.blocks):
+                x = callback(i, x).to(x.dtype) if callback else x
+                mask = x.new_full((x.shape[1],) * 2, -torch.inf).triu(1) if causal else None
+                x = checkpoint(block, x, attn_mask=mask, use_reentrant=False) if recompute else block(x, attn_mask=mask)
+        return x

@@ -1,0 +1,1 @@
+"""Tables and figures from finished runs. Nothing here imports torch."""
