@@ -1,0 +1,1 @@
+"""Benchmarks, and the plain forward that they and the tests compare with. Not part of the package."""

@@ -1,0 +1,74 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import TEXT, VISION, Command, save_tiny_clip, write_split_dataset
+
+from vlprompt.model.backbone import load_backbone
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """No test reads or writes the user's cache, data or output."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLPROMPT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name in ("DATA", "OUTPUT", "SHOTS", "CFG", "INIT", "NPROC", "VLPROMPT_PLUGINS"):
+            patch.delenv(name, raising=False)
+        patch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+        yield
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VLPROMPT_PLUGINS", "")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # read late by vlprompt alone: no test fetches a dataset unasked
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The name of a random CLIP with twelve narrow layers, so that every recipe fits it."""
+    return save_tiny_clip(tmp_path_factory.mktemp("tiny"), VISION, TEXT)
+
+
+@pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    vision = {**VISION, "layers": 2, "image_size": 64, "patch_size": 32}
+    return save_tiny_clip(tmp_path_factory.mktemp("teacher"), vision, {**TEXT, "layers": 2}, embed_dim=24)
+
+
+@pytest.fixture(scope="session")
+def clip(tiny):
+    return load_backbone(tiny)
+
+
+@pytest.fixture(scope="session")
+def root(tmp_path_factory):
+    """A data folder whose EuroSAT has six classes of coloured noise."""
+    return write_split_dataset(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture
+def command(tiny, teacher, root, tmp_path, capsys):
+    return Command(tiny, teacher, root, tmp_path / "output", capsys)
+
+
+@pytest.fixture(scope="session")
+def assets():
+    """A folder with `data/`, real images, and `reference/`, the outputs of the original implementations."""
+    folder = os.environ.get("VLPROMPT_TEST_ASSETS")
+    if not folder:
+        pytest.skip("VLPROMPT_TEST_ASSETS is not set")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def reference_inputs(assets):
+    return json.loads((assets / "reference" / "inputs.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

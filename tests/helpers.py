@@ -1,0 +1,164 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import open_clip
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from vlprompt import TRAINER_REGISTRY
+from vlprompt.classes import Classes
+from vlprompt.cli.main import main
+from vlprompt.engine.inputs import Inputs
+from vlprompt.engine.settings import resolve
+from vlprompt.engine.trainer import build_trainer
+
+CHECKOUT = Path(__file__).parents[1]
+VISION = {"image_size": 224, "patch_size": 56, "layers": 12, "width": 48, "head_width": 16}
+TEXT = {"context_length": 77, "vocab_size": 49408, "layers": 12, "width": 32, "heads": 2}
+NAMES = ["annual_crop", "forest", "forest fire", "sea or lake", "C++", "river"]
+TRAINERS = [cls.__name__ for cls in TRAINER_REGISTRY]
+LEARNERS = [cls.__name__ for cls in TRAINER_REGISTRY if cls.learns]
+
+
+def save_tiny_clip(folder, vision, text, embed_dim=32, **extra):
+    folder.mkdir(exist_ok=True)
+    config = {"embed_dim": embed_dim, "vision_cfg": vision, "text_cfg": text, "quick_gelu": True, **extra}
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    torch.manual_seed(0)
+    model = open_clip.create_model(f"local-dir:{folder}")
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # biases start at 0 and gains at 1, which would hide a missing one
+                parameter.add_(0.05 * torch.randn_like(parameter))
+    save_file(model.state_dict(), folder / "open_clip_model.safetensors")
+    return f"local-dir:{folder.resolve()}"
+
+
+def write_image(path, label=0, seed=0, size=(40, 32)):
+    colour = np.random.default_rng(label).uniform(40, 215, 3)
+    pixels = colour + np.random.default_rng([label, seed]).normal(0, 25, (size[1], size[0], 3))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path)
+    return path
+
+
+def write_split_dataset(root, names=NAMES, folder="eurosat", images="2750", split="split_zhou_EuroSAT.json"):
+    rows = {"train": [], "val": [], "test": []}
+    for number, (part, count) in enumerate({"train": 6, "val": 3, "test": 5}.items()):
+        for label, name in enumerate(names):
+            for i in range(count):
+                rows[part].append([f"c{label}/{part}{i}.jpg", label, name])
+                write_image(root / folder / images / rows[part][-1][0], label, 100 * number + i)
+    (root / folder / split).write_text(json.dumps(rows))
+    return root
+
+
+def write_class_folders(folder, names, count=1):
+    """Every image is a link to one of a few, which keeps a thousand classes quick."""
+    sources = [write_image(folder.parent / f".{folder.name}-{i}.jpg", i) for i in range(3)]
+    for label, name in enumerate(names):
+        (folder / name).mkdir(parents=True)
+        for i in range(count):
+            os.link(sources[(label + i) % 3], folder / name / f"{i}.JPEG")
+
+
+class Done(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+class Command:
+    """Calls `vlprompt` in this process, on the tiny backbone and the small dataset."""
+
+    def __init__(self, tiny, teacher, root, output, capsys):
+        self.tiny, self.teacher, self.root, self.output, self.capsys = tiny, teacher, root, output, capsys
+
+    def __call__(self, *words, status=0):
+        self.capsys.readouterr()
+        done = Done(main([str(word) for word in words]), *self.capsys.readouterr())
+        assert done.status == status, done.out + done.err
+        return done
+
+    def refused(self, *words):
+        """The one line of a user's error."""
+        (line,) = self(*words, status=2).err.splitlines()
+        return line
+
+    def words(self, trainer, *extra, protocol="fewshot", dataset="eurosat"):
+        """A short run. Later flags and pairs win."""
+        own = {
+            "RPP": ["TRAINER.RPP.TEACHER", self.teacher],
+            "CLIPLoRA": ["TRAINER.CLIPLORA.N_ITERS", 3, "OPTIM.LR", 0.01],
+            "POMP": ["TRAINER.POMP.UPDATE_CLASS_NUM", 3],
+        }
+        flags = ["--trainer", trainer, "--dataset", dataset, "--shots", 2, "--backbone", self.tiny]
+        places = ["--root", self.root, "--output", self.output]
+        pairs = ["OPTIM.MAX_EPOCH", 3, "DATALOADER.TRAIN_X.BATCH_SIZE", 4, "DATALOADER.NUM_WORKERS", 0, "DEVICE", "cpu"]
+        return [str(word) for word in ("run", protocol, *flags, *places, *pairs, *own.get(trainer, []), *extra)]
+
+    def run(self, trainer, *extra, status=0, **options):
+        return self(*self.words(trainer, *extra, **options), status=status)
+
+    def folder(self, output=None):
+        (found,) = (output or self.output).glob("*/*/*/*/*/seed*")
+        return found
+
+    def results(self, output=None):
+        return json.loads((self.folder(output) / "results.json").read_text())
+
+    def prompts(self, output=None):
+        return load_file(self.folder(output) / "prompts.safetensors")
+
+
+def in_a_process(*words, module="vlprompt", **options):
+    command = [sys.executable, "-m", module, *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, timeout=280, **options)
+
+
+def make_trainer(name, backbone, classnames=NAMES, general=None, **own):
+    """A trainer with classes and no dataset."""
+    section = TRAINER_REGISTRY.get(name).section()
+    settings = {"TRAINER.NAME": name, "MODEL.BACKBONE.NAME": backbone, "DEVICE": "cpu", section: own, **(general or {})}
+    trainer = build_trainer(resolve([(settings, "")]))
+    trainer.classes = Classes(tuple(classnames))
+    return trainer
+
+
+def inputs_for(trainer, images, labels, teacher_features=None):
+    model, device = trainer.model, trainer.device
+    teacher_features = torch.empty(0) if teacher_features is None else teacher_features
+    every_class, offsets = torch.arange(len(model.classes), device=device), torch.zeros((), device=device)
+    labels = torch.tensor(labels, device=device)
+    return Inputs(images, teacher_features, labels, model.tokenize(model.classes), every_class, offsets)
+
+
+def perturb(model, scale=0.05):
+    """Moves the parameters off their start, where zeros and ties would hide faults."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.add_(scale * torch.randn_like(parameter))
+
+
+def gradients(model, loss):
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    found = torch.autograd.grad(loss, list(named.values()), allow_unused=True, materialize_grads=True)
+    return dict(zip(named, found, strict=True))
+
+
+def assert_near(actual, expected, tolerance=1e-4, name=""):
+    """By the norm of the whole tensor, so an expected zero must be exactly zero."""
+    assert actual.shape == expected.shape, name
+    assert (actual - expected).norm() <= tolerance * expected.norm(), name
+
+
+def assert_identical(actual, expected):
+    assert actual.keys() == expected.keys()
+    assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
