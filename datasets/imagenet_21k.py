@@ -26,7 +26,7 @@ class ImageNet21K(WordNetDataset):
         train = self.image_dir / self.train_folder
         self.require(train)
         folders = subfolders(train)
-        if unknown := sorted(set(folders) - set(wnids("imagenet-22k"))):
+        if unknown := sorted(set(folders) - set(wnids("imagenet22k"))):
             raise UserError(f"{train} has folders that are not ImageNet-21K classes: {some(unknown)}.")
         return {wnid: first_lemma(wnid) for wnid in folders}
 

@@ -10,7 +10,7 @@ class ImageNetA(WordNetDataset):
     key = "imagenet_a"
     folder = "imagenet-adversarial"
     images = "imagenet-a"
-    subset = "imagenet-a"
+    subset = "imagenet_a"
 
     gigabytes = 0.7
     parts = (

@@ -10,7 +10,7 @@ class ImageNetR(WordNetDataset):
     key = "imagenet_r"
     folder = "imagenet-rendition"
     images = "imagenet-r"
-    subset = "imagenet-r"
+    subset = "imagenet_r"
 
     gigabytes = 2.2
     parts = (

@@ -2,7 +2,10 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from threading import Thread
 from typing import NamedTuple
 
 import numpy as np
@@ -162,3 +165,26 @@ def assert_near(actual, expected, tolerance=1e-4, name=""):
 def assert_identical(actual, expected):
     assert actual.keys() == expected.keys()
     assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []
+
+
+@contextmanager
+def serving(answer):
+    """The address of a server on this machine that calls `answer` with each request."""
+    members = {
+        "do_GET": lambda self: answer(self),
+        "do_POST": lambda self: answer(self),
+        "log_message": lambda *_: None,
+    }
+    with ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (BaseHTTPRequestHandler,), members)) as server:
+        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def write_photos(folder, labels=("cat", "dog", "sea_horse"), count=6):
+    for number, label in enumerate(labels):
+        for i in range(count):
+            write_image(Path(folder, label, f"{i}.jpg"), number, i)
+    return Path(folder)

@@ -1,5 +1,6 @@
 """What the ImageNet family shares: a folder for each WordNet id, and names that come with timm and open_clip."""
 
+import pkgutil
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,18 +16,19 @@ from vlprompt.errors import UserError, some
 
 
 @cache
-def _info(subset: str) -> Any:
+def _wordnet() -> Any:
     from timm.data import ImageNetInfo
 
-    return ImageNetInfo(subset)
+    return ImageNetInfo()
 
 
-def wnids(subset: str = "imagenet-1k") -> list[str]:
-    return sorted(_info(subset).label_names())
+def wnids(subset: str = "imagenet") -> list[str]:
+    """From timm's lists: imagenet, imagenet_a, imagenet_r or imagenet22k."""
+    return sorted((pkgutil.get_data("timm.data", f"_info/{subset}_synsets.txt") or b"").decode().split())
 
 
 def first_lemma(wnid: str) -> str:
-    return _info("imagenet-22k").label_name_to_description(wnid).split(",")[0]
+    return _wordnet().label_name_to_description(wnid).split(",")[0]
 
 
 @cache
@@ -39,7 +41,7 @@ def imagenet_names() -> dict[str, str]:
 
 def definition(wnid: str) -> str:
     """WordNet's, without its examples and asides."""
-    described = _info("imagenet-22k").label_name_to_description(wnid, detailed=True)
+    described = _wordnet().label_name_to_description(wnid, detailed=True)
     return described.partition(": ")[2].partition(";")[0].strip()
 
 
@@ -59,7 +61,7 @@ class WordNetDataset(DatasetBase):
 
     train_folder: ClassVar[str | None] = None  # under `images`; None for a test set
     test_folder: ClassVar[str] = ""
-    subset: ClassVar[str] = "imagenet-1k"  # timm's name for its list of classes
+    subset: ClassVar[str] = "imagenet"  # timm's name for its list of classes
     photos = False
 
     def names(self) -> Mapping[str, str]:

@@ -1,5 +1,6 @@
 """Reads the checkpoints of the original CoOp, MaPLe, PromptSRC and POMP code, under our names for the tensors."""
 
+import pickle
 import re
 import zipfile
 from pathlib import Path
@@ -63,7 +64,8 @@ def read(file: Path) -> Original:
         method, tensors = rename(state)
         epoch = int(content.get("epoch", 0))
     except Exception as error:  # a damaged or foreign pickle fails in any way at all
-        raise UserError(f"{file} is not a checkpoint of the original prompt learners: {one_line(error)}") from None
+        cause = "it holds objects that theirs do not" if isinstance(error, pickle.UnpicklingError) else one_line(error)
+        raise UserError(f"{file} is not a checkpoint of the original prompt learners: {cause}.") from None
     prefix = state.get("token_prefix", state.get("train_token_prefix"))
     suffixes = state.get("token_suffix", state.get("train_token_suffix"))
     return Original(method, tensors, epoch, None if prefix is None else prefix[0, 0].float(), suffixes)

@@ -73,14 +73,17 @@ def is_settled(run: Run) -> bool:
 
 def prepare(runs: Sequence[Run]) -> None:
     """Downloads every dataset and backbone, teachers included, and reads each dataset once."""
-    for dataset in datasets_of(runs):
-        root = Path(runs[0].cfg.DATASET.ROOT).expanduser()
-        if missing_parts(dataset, root):
-            print(describe(dataset))
-            download(dataset, root)
     trainers = [build_trainer(changed(run.cfg, {"DEVICE": "cpu"})) for run in runs]
     for trainer in {(t.cfg.DATASET.NAME, t.cfg.DATASET.SOURCE): t for t in trainers}.values():
-        engine.image_sets(trainer)
+        try:
+            engine.image_sets(trainer)
+        except UserError:
+            root = Path(trainer.cfg.DATASET.ROOT).expanduser()
+            for dataset in datasets_of([Run(trainer.cfg, {})]):
+                if missing_parts(dataset, root):
+                    print(describe(dataset))
+                    download(dataset, root)
+            engine.image_sets(trainer)
     for name in sorted({name for t in trainers for name in (t.cfg.MODEL.BACKBONE.NAME, t.teacher_name()) if name}):
         print(f"{name}: {look_up(name).weights()}")
         empty_backbone(name)  # fetches its tokenizer

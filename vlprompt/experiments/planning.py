@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -121,10 +121,8 @@ def placed(run: Run, output: str) -> Run:
     recipe = "-".join(filter(None, [labels["recipe"], labels["variant"], hashed, labels["tag"]]))
     dataset = DATASET_REGISTRY.get(cfg.DATASET.NAME).name_in(cfg)
     shots = f"shots_{cfg.DATASET.NUM_SHOTS}"
-    cfg.OUTPUT_DIR = str(
-        Path(output, cfg.PROTOCOL, dataset, shots, cfg.TRAINER.NAME, recipe, f"seed{cfg.SEED}").absolute()
-    )
-    return run
+    folder = Path(output, cfg.PROTOCOL, dataset, shots, cfg.TRAINER.NAME, recipe, f"seed{cfg.SEED}").absolute()
+    return replace(run, cfg=changed(cfg, {"OUTPUT_DIR": str(folder)}))
 
 
 def transfers(file: str, datasets: Sequence[str], root: str, output: str, overrides: Mapping[str, Any]) -> list[Run]:

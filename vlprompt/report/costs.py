@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from vlprompt.report.collect import Score
-from vlprompt.report.rows import Row, labels, row_of
+from vlprompt.report.rows import Row, labels, row_of, shared_note
 from vlprompt.report.table import Table
 
 
@@ -18,7 +18,8 @@ def costs(scores: Sequence[Score]) -> list[Table]:
     tables = []
     for (protocol, dataset), groups in sorted(places.items()):
         columns = ["Parameters", "Training s", "Images/s", "Peak GB", "Runs", "Device"]
-        table, names = Table("cost", f"Cost of {protocol} on {dataset}", dataset, "", columns, {}), labels(dict(groups))
+        table = Table("cost", f"Cost of {protocol} on {dataset}", dataset, "", columns, {}, shared_note(groups))
+        names = labels(groups)
         for row, own in sorted(groups.items()):
             alike = defaultdict(list)
             for run in (score.results for score in own):

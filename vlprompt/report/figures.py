@@ -98,7 +98,7 @@ def _of_runs(scores: Sequence[Score]) -> Iterator[tuple[str, Figure]]:
         for score in own:
             if score.shots == shots:
                 groups[row_of(score)].append(score)
-        names = labels(dict(groups))
+        names = labels(groups)
         figure, axes = _axes(f"Training loss: {protocol} on {dataset}, mean over seeds", "Epoch", "Loss")
         for row, runs in sorted(groups.items()):
             losses = list({run.folder: run.results["train_loss"] for run in runs}.values())

@@ -10,7 +10,7 @@ from importlib import resources
 from vlprompt.data.base import BENCHMARKS, IMAGENET_VARIANTS
 from vlprompt.errors import UserError, some, suggest
 from vlprompt.report.collect import Score
-from vlprompt.report.rows import Row, labels, row_of, shown
+from vlprompt.report.rows import Row, labels, row_of, shared_note, shown
 from vlprompt.report.table import Cell, Table
 
 ZERO_SHOT = "ZeroshotCLIP"
@@ -45,7 +45,7 @@ class Board:
         self.groups = dict(
             sorted(groups.items(), key=lambda item: (not item[0].trainer.startswith("Zeroshot"), item[0]))
         )
-        self.labels = labels(dict(self.groups))
+        self.labels = labels(self.groups)
         self.scores: dict[tuple[Row, str, int], list[Score]] = defaultdict(list)
         for row, own in self.groups.items():
             for score in own:
@@ -92,8 +92,11 @@ class Board:
     def table(self, kind: str, title: str, dataset: str, columns: list[str], rows: dict[Row, list[Cell]]) -> Table:
         split, _, most = self.scoring.partition("_first")
         images = f"SUBSET: first {most} {split} images a class" if most else f"{split} images"
-        filled = {self.labels[row]: [*cells] for row, cells in rows.items() if any(c.seeds or c.missing for c in cells)}
-        return Table(kind, f"{title} ({images})", dataset, self.scoring, columns, filled)  # type: ignore[arg-type]
+        table = Table(kind, f"{title} ({images})", dataset, self.scoring, columns, {}, shared_note(self.groups))
+        for row, cells in rows.items():
+            if any(cell.seeds or cell.missing for cell in cells):
+                table.rows[self.labels[row]] = [*cells]
+        return table
 
 
 def leaderboards(scores: Sequence[Score], by: str = "", baseline: str = "") -> list[Table]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vlprompt import files
@@ -56,8 +56,20 @@ def shown(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def labels(rows: dict[Row, Sequence[Score]]) -> dict[Row, str]:
-    """The trainer's name, and then only what differs from its other rows. Pretraining is always shown."""
+def shared(rows: Mapping[Row, Sequence[Score]]) -> dict[str, str]:
+    """The departures from their recipes that all runs have in common, which a table states once."""
+    overrides = [set(row.overrides) for row, own in rows.items() if own and own[0].results]
+    return dict(sorted(set.intersection(*overrides))) if overrides else {}
+
+
+def shared_note(rows: Mapping[Row, Sequence[Score]]) -> list[str]:
+    settings = ", ".join(f"{key}={value}" for key, value in shared(rows).items())
+    return [f"All runs depart from their recipes by: {settings}."] if settings else []
+
+
+def labels(rows: Mapping[Row, Sequence[Score]]) -> dict[Row, str]:
+    """The trainer's name, and then only what sets a row apart. Pretraining is always shown."""
+    hidden = {"MODEL.BACKBONE.NAME", *shared(rows)}
     by_trainer = defaultdict(list)
     for row in rows:
         by_trainer[row.trainer].append(row)
@@ -65,7 +77,7 @@ def labels(rows: dict[Row, Sequence[Score]]) -> dict[Row, str]:
     named = {}
     for siblings in by_trainer.values():
         values = {row: dict(row.overrides) for row in siblings}
-        keys = sorted({key for own in values.values() for key in own} - {"MODEL.BACKBONE.NAME"})
+        keys = sorted({key for own in values.values() for key in own} - hidden)
         for row in siblings:
             settings = rows[row][0].results.get("settings", {}) if rows[row] else {}
             differs = {name for name in ("recipe", "code", "shots") if len({getattr(s, name) for s in siblings}) > 1}

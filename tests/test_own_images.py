@@ -1,0 +1,232 @@
+"""fit and predict, on folders and files as people really have them."""
+
+import csv
+import io
+import json
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import write_image, write_photos
+from PIL import Image
+
+import vlprompt
+from vlprompt import UserError
+from vlprompt.data.own import read_source
+from vlprompt.data.tables import read_class_list, read_renames
+from vlprompt.engine.features import scoring_transform
+from vlprompt.engine.trainer import Trainer
+from vlprompt.experiments.fitting import Score
+
+QUICK = {"OPTIM.MAX_EPOCH": 3, "DEVICE": "cpu"}
+ROWS = [("café/a b.jpg", "café"), ("café/1.jpg", "café"), ("dog/1.jpg", "dog, big")]
+
+
+def predictions(done):
+    return [json.loads(line) for line in done.out.splitlines()]
+
+
+@pytest.fixture
+def fitted(tiny):
+    write_photos("photos", ["=NG_03", "cat", "dog"])
+    names = {"=NG_03": "a scratch"}
+    return vlprompt.fit("photos", "p.safetensors", trainer="coop", backbone=tiny, names=names, settings=QUICK)
+
+
+def test_every_kind_of_photo_looks_as_a_viewer_shows_it(clip, tmp_path):
+    pixels = np.full((40, 60), 255, np.uint8)
+    pixels[:20, :20] = 90
+    grey, transform = Image.fromarray(pixels), scoring_transform(clip, photos=True)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    clear = np.dstack([np.where(pixels == 255, 0, pixels).astype(np.uint8)] * 3 + [np.uint8(255) * (pixels != 255)])
+    grey.save("grey.PNG")
+    grey.convert("CMYK").save("cmyk.JPG", quality=100)
+    grey.convert("RGB").save("a.webp", lossless=True)
+    grey.rotate(90, expand=True).save("turned.jpeg", exif=exif, quality=100)
+    Image.fromarray(pixels.astype(np.uint16) * 257).save("deep.png")
+    Image.fromarray(clear).save("clear.png")
+    expected = transform(grey).float()
+    for path in tmp_path.iterdir():
+        assert (transform.load(vlprompt.data.transforms.View(str(path))) - expected).abs().max() <= 4, path.name
+
+
+def test_a_real_folder(command, tiny):
+    write_photos("my photos", ["chat é", unicodedata.normalize("NFD", "café")], 5)
+    write_image(Path("my photos/rare/holiday/ONE.JPG"), 4)
+    for junk in (
+        ".DS_Store",
+        "__MACOSX/chat é/._0.jpg",
+        "rare/._ONE.JPG",
+        "rare/Thumbs.db",
+        "rare/raw.HEIC",
+        "empty/notes.txt",
+    ):
+        vlprompt.files.write(Path("my photos", junk), "junk")
+    done = command("fit", "my photos", "-o", "p.safetensors", "--backbone", tiny, "OPTIM.MAX_EPOCH", 3)
+    assert "11 images of 3 classes" in done.out
+    assert "raw.HEIC" in done.err
+    assert all(name in done.out for name in ("ZeroshotCLIP", "CoOp", "LinearProbe", "95% interval"))
+    assert vlprompt.load("p.safetensors").labels == ["café", "chat é", "rare"]
+    assert "exists" in command.refused("fit", "my photos", "-o", "p.safetensors")
+    assert not list(Path().glob(".p.safetensors*"))
+
+
+def test_fit_picks_on_held_out_images_and_refits_on_all_but_test(tiny, monkeypatch):
+    write_photos("d/Train", count=8)
+    write_photos("d/test", count=2)
+    write_image(Path("d/test/cat/really a dog.jpg"), 1, 50)
+    trained, inputs = [], Trainer.prompt_file
+    monkeypatch.setattr(
+        Trainer, "prompt_file", lambda self, epoch: trained.append(self.dataset.train_x) or inputs(self, epoch)
+    )
+    result = vlprompt.fit("d", backbone=tiny, settings=QUICK)
+    assert [len(items) for items in trained] == [18, 18, 18, 24]
+    assert not [item for items in trained for item in items if "/test/" in item.impath]
+    assert (result.trainer, result.measured_on, result.score) == ("LinearProbe", "test", Score(6, 7))
+    assert result.mistakes == [(str(Path("d/test/cat/really a dog.jpg").absolute()), "cat", "dog")]
+    assert result.per_class["cat"][0] == Score(2, 3)
+    assert result.predictor().predict(Image.open("d/test/dog/0.jpg"))[0].answer == "dog"
+
+
+def test_wilsons_interval():
+    assert Score(8, 10).interval == pytest.approx((49.02, 94.33), abs=0.01)
+
+
+TABLES = {
+    "clean": "path,label\n{}",
+    "no heading": "{}",
+    "title and empty rows": "My images, 2026\n\nFile Name,Class\n,\n{}\n\n,\n",
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("form", TABLES)
+def test_tables_as_spreadsheets_save_them(form, separator, encoding):
+    csv.writer(body := io.StringIO(), delimiter=separator).writerows((p.replace("/", "\\"), f" {c}") for p, c in ROWS)
+    Path("t.csv").write_text(TABLES[form].replace(",", separator).format(body.getvalue()), encoding, newline="")
+    for path, _ in ROWS:
+        write_image(Path(path))
+    assert [(item.impath, item.classname) for item in read_source(Path("t.csv")).train] == sorted(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a.jpg,cat,3\nb.jpg,dog,4", "Head exactly one"),
+        ("path,label\na.jpg,cat\nb.jpg,", "line 3 needs both"),
+        ("path,label\na.jpg,cat\nb.jpg,dog, big", "line 3 has more cells"),
+        ("path,label\na.jpg,cat\nc.jpg,dog", "line 3: there is no image c.jpg"),
+        ("path,label\na.jpg,cat\nb.jpg,dog\na.jpg,dog", "twice"),
+        ("path,label\na.jpg,Cat\nb.jpg,cat", "at least 2"),
+        ("path,label,split\na.jpg,cat,train\nb.jpg,dog,test", "no training images of dog"),
+        ("", "names no image"),
+    ],
+)
+def test_ambiguous_tables_are_refused(text, cause):
+    write_image(Path("a.jpg")), write_image(Path("b.jpg"))
+    Path("t.csv").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        read_source(Path("t.csv"))
+
+
+@pytest.mark.parametrize(
+    "text", ["café\ndog, big", 'Class\r\n café \r\n\r\n"dog, big"\r\n', "My list;\n;\nlabel;\ncafé;\ndog, big;\n"]
+)
+def test_class_lists(text):
+    Path("classes.txt").write_text(text, "utf-16")
+    assert read_class_list(Path("classes.txt")) == ["café", "dog, big"]
+
+
+def test_renames():
+    Path("n.csv").write_text("Names\nLabel;Name\nng_03;a scratch\n\n")
+    assert read_renames(Path("n.csv"), ["NG_03", "OK"]) == {"NG_03": "a scratch"}
+    Path("n.csv").write_text("NG_3,a scratch\nOK,fine\n")
+    with pytest.raises(UserError, match="line 1: there is no class 'NG_3'"):
+        read_renames(Path("n.csv"), ["NG_03", "OK"])
+
+
+def test_clip_reads_the_names_and_users_get_their_labels(fitted, command):
+    predictor = vlprompt.load("p.safetensors")
+    assert (predictor.labels[0], predictor.classes.names[0]) == ("=NG_03", "a scratch")
+    (line,) = predictions(command("predict", "p.safetensors", "photos/cat/0.jpg", "--format", "json"))
+    (expected,) = predictor.predict([Path("photos/cat/0.jpg")])
+    assert (line["path"], line["labels"]) == ("photos/cat/0.jpg", expected.labels)
+    assert line["probabilities"] == sorted(expected.probabilities, reverse=True)
+    assert sum(line["probabilities"]) == pytest.approx(1)
+    row = command("predict", "p.safetensors", "photos/cat/0.jpg", "--format", "csv").out.splitlines()[1]
+    assert ",'=NG_03," in row
+
+
+def test_predict_takes_folders_globs_new_classes_and_a_threshold(fitted, command):
+    Path("photos/dog/broken.jpg").write_text("not an image")
+    words = ["predict", "p.safetensors", "photos/dog", "photos/c*/[01].jpg", "nowhere.png", "--format", "json"]
+    done = command(*words, "--threshold", 1, "-k", 1, "--classes", "red fox,wolf", status=2)
+    lines = predictions(done)
+    assert [line["path"] for line in lines] == [f"photos/dog/{i}.jpg" for i in range(6)] + [
+        "photos/cat/0.jpg",
+        "photos/cat/1.jpg",
+    ]
+    assert {line["answer"] for line in lines} == {"unsure"}
+    assert all(line["labels"] in (["red fox"], ["wolf"]) for line in lines)
+    assert sorted("broken.jpg" in line for line in done.err.splitlines()) == [False, True]
+    with pytest.raises(UserError, match=r"broken\.jpg"):
+        fitted.predictor().predict("photos/dog/broken.jpg")
+
+
+def test_zero_shot_needs_no_file_and_equals_open_clip(command, tiny, clip):
+    import open_clip
+
+    path = write_image(Path("a.png"))
+    (line,) = predictions(
+        command("predict", path, "--backbone", tiny, "--format", "json", "--classes", "cat", "a {dog}")
+    )
+    image = clip.model.encode_image(open_clip.image_transform(224, False)(Image.open(path))[None], normalize=True)
+    text = clip.model.encode_text(
+        clip.tokenizer.stock([f"a photo of a {name}." for name in line["labels"]]), normalize=True
+    )
+    assert line["probabilities"] == pytest.approx((clip.scale * image @ text.T).softmax(-1)[0].tolist(), abs=1e-5)
+    assert "--classes" in command.refused("predict", path, "--backbone", tiny)
+    assert "no prompt file" in command.refused("predict", "typo.safetensors", path)
+
+
+def test_predictions_are_streamed(fitted):
+    taken = []
+    stream = fitted.predictor().stream(taken.append(i) or "photos/cat/0.jpg" for i in range(10_000))
+    next(stream)
+    assert len(taken) <= 32
+
+
+def test_a_folder_is_a_dataset_with_a_split_that_no_seed_changes(command):
+    write_photos("eurosat", "abcd", 10)
+    command.run("CoOp", "--seed", "1,2", "TEST.SAVE_OUTPUTS", True, protocol="base2new", dataset="./eurosat")
+    first, second = (
+        json.loads(path.read_text()) for path in sorted(command.output.glob("base2new/own_eurosat/**/results.json"))
+    )
+    assert first["counts"] == {"base": 6, "new": 6}
+    tested = [
+        vlprompt.engine.tensor_file.read(p)[1]["images"] for p in command.output.glob("**/*base_test.safetensors")
+    ]
+    assert tested[0] == tested[1]
+    assert not {*first["train_images"], *second["train_images"]} & set(json.loads(tested[0]))
+
+
+def test_a_fit_that_is_cut_short_resumes(tiny, monkeypatch):
+    options = {"trainer": "VPT", "backbone": tiny, "settings": QUICK}
+    whole, steps, step = vlprompt.fit(write_photos("photos"), **options), [], Trainer.step
+
+    def counting(self, inputs):
+        steps.append(1)
+        if len(steps) == 15:
+            raise MemoryError
+        return step(self, inputs)
+
+    monkeypatch.setattr(Trainer, "step", counting)
+    with pytest.raises(MemoryError):
+        vlprompt.fit("photos", "p.safetensors", **options)
+    resumed = vlprompt.fit("photos", "p.safetensors", **options)
+    assert len(steps) == 9 + 12 + 2  # the trial, the refit, and the two steps of its epoch that were under way
+    assert torch.equal(resumed.prompts.tensors["vision.input"], whole.prompts.tensors["vision.input"])

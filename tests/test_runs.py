@@ -1,0 +1,392 @@
+"""A run's folder, its log, scoring again, transfer, and the faults that must not give a wrong number."""
+
+import errno
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import NAMES, assert_identical, write_image, write_split_dataset
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from vlprompt import cache, files
+from vlprompt.engine import loop, plan, scoring, tensor_file
+from vlprompt.engine.trainer import Trainer
+from vlprompt.model.image import ImageTower
+from vlprompt.runs import RunFolder
+
+
+@pytest.fixture
+def forbid(monkeypatch):
+    return lambda owner, name: monkeypatch.setattr(owner, name, lambda *a, **k: pytest.fail(f"{name} was called"))
+
+
+@pytest.fixture
+def stop_at(monkeypatch):
+    """Makes the next training stop before a step, as Ctrl-C would."""
+    inputs = Trainer.inputs
+
+    def arm(step):
+        def stopping(self, steps):
+            monkeypatch.setattr(Trainer, "inputs", inputs)
+            yield from inputs(self, range(steps.start, step))
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(Trainer, "inputs", stopping)
+
+    return arm
+
+
+def train(command, *extra, trainer="CoOp", output="run"):
+    flags = ["--root", command.root, "--trainer", trainer, "--backbone", command.tiny, "--output-dir", output]
+    return [
+        "train",
+        *flags,
+        "DATASET.NAME",
+        "EuroSAT",
+        "DATASET.NUM_SHOTS",
+        2,
+        "OPTIM.MAX_EPOCH",
+        2,
+        "DEVICE",
+        "cpu",
+        *extra,
+    ]
+
+
+def test_a_base_to_new_run(command):
+    printed = command.run("RPP", protocol="base2new").out
+    folder, results = command.folder(), command.results()
+    assert re.fullmatch(r"base2new/eurosat/shots_2/RPP/default-\w{8}/seed1", str(folder.relative_to(command.output)))
+    assert {path.name for path in folder.glob("[!.]*")} == {
+        *("config.yaml", "eval", "log.txt", "prompts.safetensors", "results.json"),
+        *("identity.json", "training.json", "tensorboard"),
+    }
+    base, new, h = (results["metrics"][name] for name in ("base", "new", "h"))
+    assert h == pytest.approx(2 * base * new / (base + new))
+    assert re.search(rf"base +new +H\n.*\nzero-shot .*\nRPP +{base:.2f} +{new:.2f} +{h:.2f}", printed)
+    assert (results["format_version"], results["counts"], results["init"]) == (1, {"base": 15, "new": 15}, "phrase")
+    assert [path.split("/")[0] for path in results["train_images"]] == ["c0", "c0", "c1", "c1", "c2", "c2"]
+    assert "libjpeg" in results["versions"]["jpeg_decoder"]
+    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(results["train_loss"])
+    assert len(results["train_accuracy"]) == len(events.Scalars("train/distillation")) == 3
+    assert "Tokens: <start_of_text> [1] [2] [3] [4] annual crop . <end_of_text>" in (folder / "log.txt").read_text()
+    command("train", "--config-file", folder / "config.yaml", "--output-dir", "again")
+    assert_identical(load_file("again/prompts.safetensors"), command.prompts())
+
+
+def test_training_learns(command):
+    command.run("VPT", "OPTIM.NAME", "adam", "OPTIM.LR", 0.05, "OPTIM.MAX_EPOCH", 12, "INPUT.TRANSFORMS", "normalize")
+    assert command.results()["train_loss"][-1] < 0.8 * command.results()["train_loss"][0]
+
+
+def test_scoring_again_never_trains_and_the_log_keeps_one_accuracy(command, forbid):
+    command.run("MaPLe", "TEST.MAX_PER_CLASS", 2, protocol="base2new")
+    assert (command.results()["subset"], command.results()["counts"]["new"]) == (True, 6)
+    forbid(loop.Training, "run")
+    command.run("MaPLe", "TEST.SPLIT", "val", protocol="base2new")
+    command.run("MaPLe", "TEST.PER_CLASS_RESULT", True, protocol="base2new")
+    results, log = command.results(), (command.folder() / "log.txt").read_text()
+    assert (results["subset"], list(results["scorings"])) == (False, ["test_first2", "val", "test"])
+    assert re.findall(r"\* accuracy: (.*)%", log) == [f"{results['metrics']['base']:.1f}"]
+    assert re.search(r"^Finish training\nFinished training\n.*\n=> result\n\* total: 15\n", log, re.MULTILINE)
+    forbid(scoring, "model_outputs")
+    forbid(Trainer, "frozen")
+    assert "Already finished" in command.run("MaPLe", protocol="base2new").out
+
+
+def test_a_frozen_tower_sees_each_view_once_and_the_cache_changes_no_bit(command, tmp_path, monkeypatch, forbid):
+    monkeypatch.setenv("VLPROMPT_CACHE", str(tmp_path / "cold"))
+    command.run("CoOp")
+    forbid(ImageTower, "__call__")
+    command.run("CoOp", "--output", tmp_path / "warm")
+    assert_identical(command.prompts(tmp_path / "warm"), command.prompts())
+    assert (command.results()["cached_images"], command.results(tmp_path / "warm")["cached_images"]) == (0, 36)
+
+
+@pytest.mark.parametrize("views", [0, 2])
+def test_features_computed_ahead_are_those_of_each_steps_own_crops(command, tmp_path, monkeypatch, stop_at, views):
+    monkeypatch.setattr(plan, "BLOCK", 7)
+    options = ["INPUT.VIEWS", views, "DATALOADER.K_TRANSFORMS", 2, "DATALOADER.TRAIN_X.BATCH_SIZE", 5, "OPTIM.LR", 0.1]
+    options += ["DATALOADER.TRAIN_X.DROP_LAST", False, "TEST.NO_TEST", True]
+    stop_at(4)
+    command.run("CoOp", *options, status=130)
+    command.run("CoOp", *options)
+    monkeypatch.setattr("vlprompt.model.method.Method.frozen_images", False)
+    command.run("CoOp", *options, "--output", tmp_path / "direct")
+    assert command.results()["train_loss"] == pytest.approx(
+        command.results(tmp_path / "direct")["train_loss"], rel=1e-4
+    )
+
+
+def test_zero_is_a_seed(command):
+    for seed in (0, 1):
+        command(*train(command, "--seed", seed, output=f"seed{seed}"))
+    first, second = (json.loads(Path(f"seed{seed}/results.json").read_text()) for seed in (0, 1))
+    assert (first["seed"], first["train_images"] != second["train_images"]) == (0, True)
+
+
+def test_other_settings_in_a_used_folder_are_refused_and_force_loses_nothing(command):
+    command(*train(command))
+    before = Path("run/prompts.safetensors").read_bytes()
+    message = command.refused(*train(command, "OPTIM.LR", 0.5, "TRAINER.COOP.N_CTX", 2))
+    assert "OPTIM.LR was 0.002 and is now 0.5; TRAINER.COOP.N_CTX was 16 and is now 2" in message
+    command(*train(command, "OPTIM.LR", 0.5, "--force"))
+    assert [path.read_bytes() for path in Path("run/.replaced").glob("*/prompts.safetensors")] == [before]
+    assert Path("run/prompts.safetensors").read_bytes() != before
+
+
+def test_resume_from_another_folder(command, stop_at):
+    command(*train(command, output="whole"))
+    stop_at(1)
+    command(*train(command, output="cut"), status=130)
+    assert "OPTIM.LR" in command.refused(*train(command, "--resume", "cut", "OPTIM.LR", 1))
+    assert "Resuming after step 1" in command(*train(command, "--resume", "cut")).out
+    assert_identical(load_file("run/prompts.safetensors"), load_file("whole/prompts.safetensors"))
+
+
+def test_the_originals_flags_and_files(command):
+    Path("data.yaml").write_text('DATASET:\n  NAME: "EuroSAT"')
+    Path("method.yaml").write_text(
+        "DATALOADER:\n  TEST:\n    BATCH_SIZE: 100\n  NUM_WORKERS: 8\nINPUT:\n  SIZE: (224, 224)\n"
+        "OPTIM:\n  MAX_EPOCH: 2\n  WARMUP_CONS_LR: 1e-5\nTRAIN:\n  PRINT_FREQ: 5\n"
+        'MODEL:\n  BACKBONE:\n    NAME: "RN50"\nTRAINER:\n  MAPLE:\n    PREC: "fp16"\n    PROMPT_DEPTH: 3\n'
+    )
+    flags = ["train", "--root", command.root, "--seed", 2, "--trainer", "MaPLe", "--backbone", command.tiny]
+    flags += ["--dataset-config-file", "data.yaml", "--config-file", "method.yaml", "DATASET.NUM_SHOTS", 2]
+    tail = "eurosat/shots_2/MaPLe/method/seed2"
+    base, new = (f"out/base2new/{stage}/{tail}" for stage in ("train_base", "test_new"))
+    command(*flags, "--output-dir", base, "DATASET.SUBSAMPLE_CLASSES", "base")
+    scoring_flags = [*flags, "--output-dir", new, "--eval-only", "DATASET.SUBSAMPLE_CLASSES", "new"]
+    assert "--model-dir" in command.refused(*scoring_flags)
+    assert "epoch 2, not 5" in command.refused(*scoring_flags, "--model-dir", base, "--load-epoch", 5)
+    assert "lacks couplings.3" in command.refused(*scoring_flags, "--model-dir", base, "TRAINER.MAPLE.PROMPT_DEPTH", 9)
+    command(*scoring_flags, "--model-dir", base, "--load-epoch", 2)
+    command(
+        "run",
+        "base2new",
+        *flags[1:9],
+        "--dataset",
+        "eurosat",
+        "--shots",
+        2,
+        "--recipe",
+        "method.yaml",
+        "--output",
+        command.output,
+    )
+    assert (
+        f"=> result\n* total: 15\n* correct: {round(command.results()['metrics']['new'] * 0.15)}\n"
+        in Path(new, "log.txt").read_text()
+    )
+    cells = json.loads(command("report", "out", "--format", "json").out)
+    means = {cell["column"].lower(): cell["mean"] for cell in cells if cell["table"] == "base2new"}
+    assert means == pytest.approx(command.results()["metrics"])
+
+
+def test_loading_is_strict(command, teacher):
+    command(*train(command))
+    before = Path("run/results.json").read_bytes()
+    scoring_words = train(command, "--eval-only", "--model-dir", "run")
+    assert "ctx is [16, 32], not [4, 32]" in command.refused(*scoring_words, "TRAINER.COOP.N_CTX", 4)
+    assert "laid out as" in command.refused(*scoring_words, "TRAINER.COOP.CLASS_TOKEN_POSITION", "front")
+    assert "it was learned on" in command.refused(*scoring_words, "--backbone", teacher)
+    assert "lacks meta_net" in command.refused(*scoring_words, "--trainer", "CoCoOp")
+    command(*scoring_words, "DATASET.SUBSAMPLE_CLASSES", "new")
+    assert Path("run/results.json").read_bytes() == before
+
+
+def test_best_val_chooses_on_validation_images_or_not_at_all(command, monkeypatch, tmp_path):
+    accuracies = iter([50.0, 80.0, 60.0])
+    with monkeypatch.context() as patch:
+        patch.setattr(scoring, "validation_accuracy", lambda trainer: next(accuracies))
+        command.run("CoOp", "TEST.FINAL_MODEL", "best_val", "TRAIN.CHECKPOINT_FREQ", 1)
+    assert_identical(command.prompts(), load_file(command.folder() / "prompts-epoch2.safetensors"))
+    split = write_split_dataset(tmp_path / "d") / "eurosat/split_zhou_EuroSAT.json"
+    split.write_text(json.dumps({**json.loads(split.read_text()), "val": []}))
+    assert "no val images" in command.refused(
+        *command.words("CoOp", "TEST.FINAL_MODEL", "best_val", "--root", tmp_path / "d")
+    )
+
+
+def test_held_out_accuracy_by_epoch_does_not_disturb_training(command, tmp_path):
+    command.run("CLIPLoRA", "TRAIN.VAL_FREQ", 1, "TEST.SPLIT", "val")
+    command.run("CLIPLoRA", "--output", tmp_path / "plain")
+    assert_identical(command.prompts(), command.prompts(tmp_path / "plain"))
+    assert command.results()["val_accuracy"]["2"] == command.results()["metrics"]["accuracy"]
+
+
+def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_state(command):
+    assert "stopped being finite" in command.refused(*command.words("CoOp", "OPTIM.LR", 1e38))
+    state = tensor_file.read_nested(command.folder() / "checkpoint.safetensors")
+    assert (state["progress"]["step"], bool(torch.isfinite(state["model"]["ctx"]).all())) == (3, True)
+    assert RunFolder(command.folder()).state() == "failed"
+
+
+def test_a_run_below_zero_shot_is_flagged(command, monkeypatch):
+    monkeypatch.setattr(
+        scoring, "zero_shot_predictions", lambda t, images: torch.tensor([i.label for i in images.items]).numpy()
+    )
+    assert "COLLAPSED" in command.run("CoOp").out
+    assert "1 collapsed" in command("report", command.output).out
+
+
+def test_what_prompts_were_pretrained_on_follows_them(command, tmp_path):
+    write_split_dataset(tmp_path / "d", NAMES[:4], "dtd", "images", "split_zhou_DescribableTextures.json")
+    command.run(
+        "RPP",
+        "--root",
+        tmp_path / "d",
+        "--output",
+        tmp_path / "pre",
+        "TRAINER.RPP.UPDATE_CLASS_NUM",
+        3,
+        protocol="pretrain",
+        dataset="dtd",
+    )
+    file = command.folder(tmp_path / "pre") / "prompts.safetensors"
+    printed = command.run("RPP", "--init", file, "OPTIM.LR", 0, "OPTIM.WARMUP_EPOCH", 0).out
+    assert f"Prompts start from: the file {file}" in printed
+    assert_identical(command.prompts(), load_file(file))
+    assert (command.results()["init"], command.results()["pretrained_on"]) == (str(file), ["dtd"])
+    started = command.results()["metrics"]
+    shutil.copy(file, "moved.safetensors")
+    assert (
+        "Already finished"
+        in command.run("RPP", "--init", "moved.safetensors", "OPTIM.LR", 0, "OPTIM.WARMUP_EPOCH", 0).out
+    )
+    assert "pretrained on dtd" in command("report", command.output).out
+    command(
+        "score",
+        command.folder(),
+        "--dataset",
+        "eurosat",
+        "--root",
+        command.root,
+        "--output",
+        tmp_path / "t",
+        "DEVICE",
+        "cpu",
+    )
+    transferred = command.results(tmp_path / "t")
+    assert (transferred["metrics"], transferred["pretrained_on"]) == (started, ["dtd", "eurosat"])
+    assert "pretrained on dtd + eurosat" in command("report", tmp_path / "t").out
+
+
+def test_xd_scores_each_target_among_its_own_classes(command, tmp_path):
+    write_split_dataset(
+        write_split_dataset(tmp_path / "d"), NAMES[:4], "dtd", "images", "split_zhou_DescribableTextures.json"
+    )
+    assert "caltech101 is missing" in command.refused(*command.words("MaPLe", "--root", tmp_path / "d", protocol="xd"))
+    command.run("MaPLe", "--root", tmp_path / "d", "TEST.TARGETS", "dtd", protocol="xd")
+    assert command.results()["counts"] == {"accuracy": 30, "dtd": 20}
+    assert re.search(
+        r"Cross-dataset from eurosat.*\n.*eurosat \(source\) +dtd\n", command("report", command.output).out
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["results.json", "training.json", "eval/eurosat_all_test.json", "checkpoint.safetensors"]
+)
+def test_a_truncated_file_gives_the_right_result(command, tmp_path, stop_at, name):
+    command.run("CoOp", "--output", tmp_path / "whole")
+    if "checkpoint" in name:
+        stop_at(4)
+    command.run("CoOp", status=130 * ("checkpoint" in name))
+    path = command.folder() / name
+    path.write_bytes(path.read_bytes()[:-20])
+    command.run("CoOp")
+    assert_identical(command.prompts(), command.prompts(tmp_path / "whole"))
+    assert command.results()["metrics"] == command.results(tmp_path / "whole")["metrics"]
+
+
+def test_truncated_prompts_are_named(command):
+    command.run("CoOp")
+    path = command.folder() / "prompts.safetensors"
+    path.write_bytes(path.read_bytes()[:-20])
+    assert f"{path} is damaged" in command.refused(*command.words("CoOp"))
+
+
+@pytest.mark.parametrize("fault", ["truncated", "flipped", "unwritable"])
+def test_a_faulty_cache_gives_the_right_result(command, tmp_path, monkeypatch, fault):
+    monkeypatch.setenv("VLPROMPT_CACHE", str(tmp_path / "cache"))
+    command.run("RPP", "--output", tmp_path / "whole")
+    for _, _, path in cache.entries():
+        content = path.read_bytes()
+        path.write_bytes(content[:-9] if fault == "truncated" else content[:-1] + bytes([content[-1] ^ 1]))
+    if fault == "unwritable":
+        Path("file").touch()
+        monkeypatch.setenv("VLPROMPT_CACHE", "file/cache")
+    done = command.run("RPP")
+    assert_identical(command.prompts(), command.prompts(tmp_path / "whole"))
+    assert len(done.err.splitlines()) == (fault == "unwritable")
+
+
+def test_the_cache_keeps_to_its_limit_and_clears_only_its_own(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLPROMPT_CACHE", str(tmp_path))
+    monkeypatch.setenv("VLPROMPT_CACHE_GB", "1e-5")
+    files.write(tmp_path / "ab/mine.txt", "kept")
+    for i in range(30):
+        cache.put(files.digest(i), bytes(1000))
+    assert (len(cache.entries()), cache.get(files.digest(29))) == (9, bytes(1000))
+    assert "0 entries" in command("cache", "clear").out
+    assert (tmp_path / "ab/mine.txt").exists()
+
+
+def test_a_full_disk_is_one_line_and_loses_nothing(command, tmp_path, monkeypatch):
+    command.run("CoOp", "--output", tmp_path / "whole")
+    write_bytes, checkpoints = Path.write_bytes, []
+
+    def filling(path, content):
+        checkpoints.extend([path] * (b'"state"' in content))
+        if len(checkpoints) > 1:
+            write_bytes(path, content[:50])
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write_bytes(path, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", filling)
+        assert re.search("No space left.*checkpoint.safetensors", command.refused(*command.words("CoOp")))
+    assert "Resuming after step 3" in command.run("CoOp").out
+    assert_identical(command.prompts(), command.prompts(tmp_path / "whole"))
+
+
+def test_replaced_and_unreadable_images_are_noticed(command, tmp_path):
+    images = write_split_dataset(tmp_path / "d") / "eurosat/2750"
+    words = command.words("CoOp", "--root", tmp_path / "d", "TEST.SAVE_OUTPUTS", True)
+    command(*words)
+    outputs = command.folder() / "eval/eurosat_all_test.safetensors"
+    before = {name: tensor.clone() for name, tensor in load_file(outputs).items()}["image_features"]
+    shutil.copy2(images / "c5/test4.jpg", images / "c0/test0.jpg")
+    command(*words)
+    assert torch.allclose(load_file(outputs)["image_features"][0], before[-1], atol=1e-5)
+    (images / "c0/test0.jpg").write_bytes((images / "c5/test4.jpg").read_bytes()[:700])
+    assert re.search("Cannot read the image .*c0/test0.jpg", command.refused(*words))
+    write_image(images / command.results()["train_images"][0], seed=99)
+    assert "training images or class names have changed" in command.refused(*words)
+
+
+def test_a_long_epoch_is_checkpointed_by_time(command, monkeypatch):
+    steps, write = [], tensor_file.write_nested
+    monkeypatch.setattr(
+        tensor_file, "write_nested", lambda p, state: steps.append(state["progress"]["step"]) or write(p, state)
+    )
+    command.run("CoOp", "OPTIM.MAX_EPOCH", 1, "TRAIN.CHECKPOINT_SECONDS", 0)
+    assert steps == [1, 2, 3]
+
+
+def test_loss_scaling_skips_an_overflow_and_resumes_exactly(command, tmp_path, monkeypatch, stop_at):
+    """CUDA's way of training, on the CPU."""
+    init = Trainer.__init__
+    monkeypatch.setattr(Trainer, "__init__", lambda self, cfg: init(self, cfg) or setattr(self, "half", True))
+    command.run("MaPLe", "--output", tmp_path / "whole")
+    stop_at(5)
+    command.run("MaPLe", status=130)
+    assert tensor_file.read_nested(command.folder() / "checkpoint.safetensors")["scaler"]["scale"] < 2**16
+    command.run("MaPLe")
+    assert_identical(command.prompts(), command.prompts(tmp_path / "whole"))
+    assert {tensor.dtype for tensor in command.prompts().values()} == {torch.float32}
