@@ -71,7 +71,7 @@ class Site:
 
 @pytest.fixture
 def site(monkeypatch):
-    """`site.offer(dataset, *parts)` makes it the dataset's only source; each part is a list of its sources' contents."""
+    """`site.offer(dataset, *parts)` makes it the dataset's only source; a part lists its sources' contents."""
     site = Site()
     monkeypatch.setenv("HF_HUB_OFFLINE", "0")
     monkeypatch.setattr("time.sleep", lambda seconds: None)

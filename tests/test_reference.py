@@ -9,13 +9,14 @@ from helpers import assert_near, gradients, inputs_for, make_trainer
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+import vlprompt
 from vlprompt.classes import Classes
 from vlprompt.data.transforms import View
 from vlprompt.engine import originals
 from vlprompt.engine.features import scoring_transform
 from vlprompt.engine.settings import resolve
 from vlprompt.engine.trainer import build_trainer
-from vlprompt.model.backbone import load_backbone
+from vlprompt.model.backbone import empty_backbone, load_backbone
 from vlprompt.model.method import Classifier
 
 CASES = [
@@ -119,8 +120,6 @@ def test_ensemble_features(assets):
 def test_the_original_checkpoint_imports(assets, command, images, tmp_path):
     run = assets / "reference" / "coop_run"
     command("import", run, "-o", tmp_path / "coop.safetensors")
-    import vlprompt
-
     predictor = vlprompt.load(tmp_path / "coop.safetensors", device="cpu")
     names = real_trainer(assets, "CoOp", "eurosat").dataset.classnames[:5]
     assert predictor.labels == [name.lower() for name in names]
@@ -134,5 +133,6 @@ def test_the_original_checkpoint_imports(assets, command, images, tmp_path):
 
 
 def test_maple_has_the_published_parameter_count():
-    model = make_trainer("MaPLe", "ViT-B/16").model
+    trainer = make_trainer("MaPLe", "ViT-B/16")
+    model = trainer.module(trainer.settings, empty_backbone("ViT-B/16"), trainer.classes)
     assert sum(p.numel() for p in model.parameters()) == 3_555_072

@@ -142,3 +142,10 @@ def test_figures_and_costs_of_real_runs(command, tmp_path, monkeypatch):
         if key[4] == "Parameters"
     }
     assert costs == {"CoOp": "128", "KgCoOp [cached]": "128"}
+
+
+def test_seeds_from_before_and_after_an_edit_of_the_recipe_are_not_averaged(command):
+    for seed, rate in ((1, 0.1), (2, 0.1), (3, 0.2)):
+        write_run({"base": 10 * seed, "new": 50}, seed=seed, settings={"SEED": seed, "OPTIM.LR": rate})
+    bases = {key[3]: cell["mean"] for key, cell in cells(command).items() if key[4] == "Base"}
+    assert bases == {"MaPLe (OPTIM.LR=0.1)": 15, "MaPLe (OPTIM.LR=0.2)": 30}

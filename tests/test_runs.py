@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import NAMES, assert_identical, write_image, write_split_dataset
+from helpers import NAMES, assert_identical, assert_near, write_image, write_split_dataset
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -105,7 +105,7 @@ def test_a_frozen_tower_sees_each_view_once_and_the_cache_changes_no_bit(command
     forbid(ImageTower, "__call__")
     command.run("CoOp", "--output", tmp_path / "warm")
     assert_identical(command.prompts(tmp_path / "warm"), command.prompts())
-    assert (command.results()["cached_images"], command.results(tmp_path / "warm")["cached_images"]) == (0, 36)
+    assert (command.results()["cached_features"], command.results(tmp_path / "warm")["cached_features"]) == (0, 36)
 
 
 @pytest.mark.parametrize("views", [0, 2])
@@ -390,3 +390,19 @@ def test_loss_scaling_skips_an_overflow_and_resumes_exactly(command, tmp_path, m
     command.run("MaPLe")
     assert_identical(command.prompts(), command.prompts(tmp_path / "whole"))
     assert {tensor.dtype for tensor in command.prompts().values()} == {torch.float32}
+
+
+def test_a_compiled_run_resumes_and_equals_the_eager_one(command, tmp_path, monkeypatch, stop_at):
+    """The graph is captured and differentiated as on a GPU, and run without generating kernels."""
+    options = ["--backbone", command.teacher, "TRAINER.MAPLE.PROMPT_DEPTH", 2, "TEST.NO_TEST", True]
+    command.run("MaPLe", *options, "--output", tmp_path / "eager")
+    compile_, compiled = torch.compile, []
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **_: compiled.append(f) or compile_(f, backend="aot_eager", fullgraph=True)
+    )
+    stop_at(4)
+    for status in (130, 0):
+        command.run("MaPLe", *options, "TRAIN.COMPILE", True, status=status)
+    assert (len(compiled), command.results()["compiled"]) == (2, True)
+    for key, expected in command.prompts(tmp_path / "eager").items():
+        assert_near(command.prompts()[key], expected, 1e-5, key)

@@ -42,6 +42,11 @@ class RunFolder:
     def holds_training(self) -> bool:
         return self.checkpoint.exists() or self.prompts.exists()
 
+    @property
+    def holds_originals(self) -> bool:
+        """Whether the original code has left checkpoints here."""
+        return any(self.path.glob("*/model*.pth.tar*"))
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The operating system holds the lock, so it goes with the process, however that ends."""

@@ -68,6 +68,8 @@ def _check(dataset: "type[DatasetBase]", root: Path) -> str:
     from vlprompt import config
 
     read = dataset(config.to_node({**config.TRAINING, **config.RUNNING, "DATASET.ROOT": str(root)}))
+    if getattr(read, "train_folder", None) and not read.train_x:
+        raise UserError(f"{dataset.key} can be scored, but has no training images. Expected: {read.layout()}.")
     splits = {"train": read.train_x, "val": read.val, "test": read.test}
     if missing := [
         read.relative(item) for items in splits.values() for item in items if not Path(item.impath).is_file()

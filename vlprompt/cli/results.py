@@ -15,8 +15,13 @@ SUFFIXES = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json", 
 @command(
     "report",
     DIRECTORY,
-    arg("--format", choices=("text", *SUFFIXES.values()), help="default: by the suffix of -o, or else text"),
-    arg("-o", dest="file", type=Path, metavar="FILE", help="write here, and not to the terminal"),
+    arg(
+        "--format",
+        type=str.lower,
+        choices=("terminal", *SUFFIXES.values()),
+        help="default: by the suffix of -o, or else terminal",
+    ),
+    arg("-o", "--output", dest="file", type=Path, metavar="FILE", help="write here, and not to the terminal"),
     arg("--figures", type=Path, metavar="FOLDER", help="also save the figures there, as PDF"),
     arg("--by", default="", metavar="KEY", help="tabulate and plot against this setting"),
     arg("--baseline", default="", metavar="ROW", help="show each row's gain over this one"),
@@ -34,7 +39,7 @@ def report(args: argparse.Namespace) -> None:
     tables = leaderboards(scores, args.by, args.baseline) + ([] if args.by else costs(scores))
     if not tables:
         raise UserError(f"There are no runs under {directory}.")
-    form = args.format or SUFFIXES.get(args.file.suffix.lower() if args.file else "", "text")
+    form = args.format or SUFFIXES.get(args.file.suffix.lower() if args.file else "", "terminal")
     if args.figures or form == "html":
         from vlprompt.report import page
     if args.figures:

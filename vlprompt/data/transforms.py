@@ -14,6 +14,7 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms import functional as TF
 
+from vlprompt.devices import send
 from vlprompt.errors import UserError, one_line
 
 MAX_ASPECT_RATIO = 500  # resizing the short side makes a thinner image enormous
@@ -72,8 +73,8 @@ class Transform:
 
     def normalize(self, pixels: Tensor, device: torch.device) -> Tensor:
         """Moves uint8 [B, 3, height, width], a quarter of the bytes, and normalises on the device."""
-        mean, std = torch.tensor([self.mean, self.std]).to(device, non_blocking=True)[..., None, None]
-        return pixels.to(device, non_blocking=True).div(255).sub_(mean).div_(std)
+        mean, std = send(torch.tensor([self.mean, self.std]), device)[..., None, None]
+        return send(pixels, device).div(255).sub_(mean).div_(std)
 
 
 @contextmanager

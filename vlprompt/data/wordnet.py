@@ -79,11 +79,12 @@ class WordNetDataset(DatasetBase):
         return " and ".join(f"{folder}/<class folder>/<image>" for folder in folders)
 
     def sample(self, shots: int, seed: int) -> Splits:
-        self.require(*(self.image_dir / f for f in (self.train_folder, self.test_folder) if f is not None))
+        """Scoring needs no training images, so their folder may be absent."""
+        test, train = self.image_dir / self.test_folder, self.image_dir / (self.train_folder or "")
+        self.require(test)
         names = self.names()
-        train = None if self.train_folder is None else self.image_dir / self.train_folder
-        sampled = self.draw(train, names, shots, seed) if train else ([], [])
-        return Splits(*sampled, self.draw(self.image_dir / self.test_folder, names)[0])
+        sampled = self.draw(train, names, shots, seed) if self.train_folder and train.exists() else ([], [])
+        return Splits(*sampled, self.draw(test, names)[0])
 
     def draw(
         self, folder: Path, names: Mapping[str, str], shots: int = -1, seed: int = 0

@@ -30,7 +30,6 @@ class Features:
     """
     Unit-norm features of the frozen image tower or, given `encode` and an `identity` that covers it, of a method's.
 
-    hits: how many images were found in the cache.
     held: features in memory, which `of` uses whatever block they came from.
     """
 
@@ -45,7 +44,6 @@ class Features:
         self.device, self.transform, self.workers = clip.device, transform, workers
         self.encode = encode or (lambda images: F.normalize(clip.image(images), dim=-1))
         self.key = files.digest("images", clip.key, asdict(transform), identity)
-        self.hits = 0
         self.held: dict[View, Tensor] = {}
 
     def stream(self, blocks: Iterable[Sequence[View]]) -> Iterator[Tensor]:
@@ -59,8 +57,6 @@ class Features:
                 with torch.no_grad():
                     features = self.encode(next(self._decode([block]) if stored else decoded))
                 tensor_cache.put(key, features)
-            else:
-                self.hits += len(block)
             yield features
 
     def of(self, items: Sequence[Datum], views: Sequence[View] | None = None) -> Tensor:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import repeat
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from vlprompt.devices import send
 from vlprompt.engine.plan import Plan
 from vlprompt.model.contrast import LocalContrast
 from vlprompt.model.tokens import Text
@@ -35,10 +35,6 @@ def assemble(
     device: torch.device,
 ) -> Iterator[Inputs]:
     """Joins each step's images with their labels and its classes. All processes draw the same classes."""
-
-    def send(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(device, non_blocking=True)
-
     total = len(text.classes)
     every_class, no_offsets = torch.arange(total, device=device), torch.zeros((), device=device)
     for step, own, taught in zip(steps, images, teacher or repeat(torch.empty(0, device=device)), strict=False):
@@ -46,7 +42,7 @@ def assemble(
         labels = plan.labels[indices]
         sample = contrast.draw(labels, total, seed_of(plan.seed, "classes", step)) if contrast else None
         if sample is None:
-            yield Inputs(own, taught, send(labels), text, every_class, no_offsets, share)
+            yield Inputs(own, taught, send(labels, device), text, every_class, no_offsets, share)
         else:
-            chosen = text.select(sample.class_ids)
-            yield Inputs(own, taught, send(sample.labels), chosen, send(sample.class_ids), send(sample.offsets), share)
+            class_ids, columns, offsets = (send(part, device) for part in sample)
+            yield Inputs(own, taught, columns, text.select(sample.class_ids), class_ids, offsets, share)

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from vlprompt.engine import scoring, tensor_file
 from vlprompt.engine.interrupts import uninterrupted
 from vlprompt.errors import UserError
+from vlprompt.model import tensor_cache
 from vlprompt.runs import RunFolder
 from vlprompt.seeds import seed_of
 
@@ -34,7 +35,7 @@ class Progress:
     validation: dict[int, float] = field(default_factory=dict)  # accuracy by epoch
     best: dict[str, Tensor] = field(default_factory=dict)
     images: int = 0
-    cached_images: int = 0
+    cached_features: int = 0
     seconds: float = 0.0
     peak_memory: int = 0
 
@@ -50,7 +51,7 @@ class Training:
         self.epochs = -(-self.total // self.per_epoch)
         self.final_epoch = self.epochs
         self.board: Any = None
-        self._clock, self._hits = time.monotonic(), self._cache_hits()
+        self._clock, self._hits = time.monotonic(), tensor_cache.rows_found
         self.world.reset_peak_memory()
 
     def run(self) -> None:
@@ -175,14 +176,11 @@ class Training:
                 "Any checkpoint is from before that. Lower OPTIM.LR, or set the trainer's PREC to fp32."
             )
 
-    def _cache_hits(self) -> int:
-        return sum(tower.hits for tower in self.trainer.towers.values())
-
     def take_stock(self) -> None:
         """Adds the cost since the last call to `progress`."""
-        progress, now, hits = self.progress, time.monotonic(), self._cache_hits()
+        progress, now, hits = self.progress, time.monotonic(), tensor_cache.rows_found
         progress.seconds += now - self._clock
-        progress.cached_images += hits - self._hits
+        progress.cached_features += hits - self._hits
         progress.peak_memory = max(progress.peak_memory, self.world.peak_memory())
         self._clock, self._hits = now, hits
 

@@ -11,6 +11,7 @@ from yacs.config import CfgNode
 
 from vlprompt.data.base import Datum
 from vlprompt.data.transforms import RANDOM_STEPS, View
+from vlprompt.devices import send
 from vlprompt.engine.features import BLOCK, Features
 from vlprompt.seeds import seed_of
 
@@ -63,8 +64,8 @@ class Plan:
                 views = [self._view(i, phase, copy) for i in range(len(self.items)) for copy in range(self.copies)]
                 tables[phase] = tower.of(items, views)
             indices = self.share(step)[0]
-            rows = torch.from_numpy(indices * self.copies + np.arange(len(indices)) % self.copies)
-            yield tables[phase].index_select(0, rows.to(tower.device, non_blocking=True))
+            rows = indices * self.copies + np.arange(len(indices)) % self.copies
+            yield tables[phase].index_select(0, send(rows, tower.device))
 
     def _from_stream(self, tower: Features, steps: range) -> Iterator[Tensor]:
         """Blocks are counted from each epoch's start, so a resumed run computes the same ones."""

@@ -12,11 +12,26 @@ from tabulate import tabulate
 
 from vlprompt import __version__
 from vlprompt.engine.loop import Training
+from vlprompt.engine.settings import by_content, training_settings
 
 if TYPE_CHECKING:
     from vlprompt.engine.trainer import Trainer
 
 MOST_LISTED_IMAGES = 1_000_000
+
+
+def heading(trainer: "Trainer") -> dict[str, Any]:
+    cfg = trainer.cfg
+    return {
+        "trainer": type(trainer).__name__,
+        "dataset": trainer.dataset.name,
+        "protocol": cfg.PROTOCOL or "train",
+        "seed": cfg.SEED,
+        "shots": cfg.DATASET.NUM_SHOTS,
+        "backbone": cfg.MODEL.BACKBONE.NAME,
+        "code": trainer.code(),
+        "settings": by_content(training_settings(cfg)),
+    }
 
 
 def training_record(trainer: "Trainer", training: Training | None) -> dict[str, Any]:
@@ -44,7 +59,7 @@ def training_record(trainer: "Trainer", training: Training | None) -> dict[str, 
             "train_steps": progress.step,
             "train_views": progress.images,
             "train_seconds": progress.seconds,
-            "cached_images": progress.cached_images,
+            "cached_features": progress.cached_features,
             "peak_memory": progress.peak_memory,
             "compiled": trainer.cfg.TRAIN.COMPILE,
         }
@@ -99,6 +114,8 @@ def scoring_name(record: dict[str, Any]) -> str:
 
 def describe(results: dict[str, Any]) -> str:
     """The run's figures beside zero-shot."""
+    if not results["metrics"]:
+        return "Nothing was scored."
     rows = {"zero-shot": results["zero_shot"], results["trainer"]: results["metrics"]}
     table = [{"": name, **{"H" if k == "h" else k: v for k, v in row.items()}} for name, row in rows.items() if row]
     images = f"first {results['max_per_class']} a class: a subset of the " if results["subset"] else ""

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from vlprompt import files
 from vlprompt.data.download import describe, download, fetch_if_automatic, missing_parts
 from vlprompt.engine import run as engine
+from vlprompt.engine.evaluation import image_sets
 from vlprompt.engine.settings import by_content, changed, dataset_settings, training_settings
 from vlprompt.engine.trainer import build_trainer
 from vlprompt.engine.world import get_world
@@ -76,14 +77,14 @@ def prepare(runs: Sequence[Run]) -> None:
     trainers = [build_trainer(changed(run.cfg, {"DEVICE": "cpu"})) for run in runs]
     for trainer in {(t.cfg.DATASET.NAME, t.cfg.DATASET.SOURCE): t for t in trainers}.values():
         try:
-            engine.image_sets(trainer)
+            image_sets(trainer)
         except UserError:
             root = Path(trainer.cfg.DATASET.ROOT).expanduser()
             for dataset in datasets_of([Run(trainer.cfg, {})]):
                 if missing_parts(dataset, root):
                     print(describe(dataset))
                     download(dataset, root)
-            engine.image_sets(trainer)
+            image_sets(trainer)
     for name in sorted({name for t in trainers for name in (t.cfg.MODEL.BACKBONE.NAME, t.teacher_name()) if name}):
         print(f"{name}: {look_up(name).weights()}")
         empty_backbone(name)  # fetches its tokenizer
@@ -103,14 +104,14 @@ def perform(run: Run, force: bool = False) -> Outcome:
         return Outcome(run.folder, "refused", str(error))
     except Exception as error:
         expected = isinstance(error, UserError | OSError)
-        if trainer.world.size > 1 and not isinstance(error, UserError):
-            raise  # the other processes may be waiting for this one, so the whole job must end
         message = str(error) if expected else f"{type(error).__name__}: {one_line(error)}"
-        if not expected:
+        if not expected and trainer.world.size == 1:
             traceback.print_exc()
         if trainer.world.is_writer and not folder.results.exists():
             with suppress(OSError):
                 files.write(folder.error, f"{message}\n{'' if expected else traceback.format_exc()}")
+        if trainer.world.size > 1:
+            raise  # the other processes may be waiting for this one, so the whole job must end
         return Outcome(run.folder, "refused" if expected else "crashed", message)
     return Outcome(run.folder, "done")
 

@@ -134,6 +134,8 @@ def transfers(file: str, datasets: Sequence[str], root: str, output: str, overri
     runs = []
     for dataset in expand(datasets or [trained_on]):
         protocol = {"PROTOCOL": "transfer", "DATASET.ROOT": root, **dataset_settings(dataset)}
+        if DATASET_REGISTRY.get(protocol["DATASET.NAME"]).name_in(config.to_node(protocol)) == trained_on:
+            protocol |= {key: prompts.settings[key] for key in ("DATASET.TEMPLATE", "DATASET.RENAME_FILE")}
         plain, cfg = resolve([(own, file), (protocol, "")]), resolve([(own, file), (protocol, ""), (overrides, "")])
         differing = by_content({k: v for k, v in training_settings(cfg).items() if v != training_settings(plain)[k]})
         sources = "+".join(stage["dataset"] for stage in prompts.trained_on) or "nothing"

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vlprompt.devices import send
 from vlprompt.model.layers import attention
 from vlprompt.model.tokens import Text
 
@@ -78,7 +79,7 @@ class Tree:
         return Windows(self._send(self._row[keys]), self._send(mask).to(self.dtype))
 
     def _send(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+        return send(array, self.device)
 
 
 class Forest(NamedTuple):
@@ -96,7 +97,7 @@ def plant(text: Text, lead: int, most_rows: int, device: torch.device, dtype: to
     count = -(-rows[-1] // most_rows)
     parts = np.split(np.arange(len(order)), np.searchsorted(rows, np.arange(1, count) * rows[-1] / count))
     trees = [Tree(tokens[part], lengths[part], lead, device, dtype) for part in parts if len(part)]
-    return Forest(trees, torch.from_numpy(np.argsort(order)).to(device, non_blocking=True))
+    return Forest(trees, send(np.argsort(order), device))
 
 
 def _new_nodes(tokens: np.ndarray, lengths: np.ndarray) -> np.ndarray:

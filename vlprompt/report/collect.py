@@ -82,6 +82,8 @@ def _from_their_tree(folder: RunFolder, results: dict[str, Any]) -> Iterator[Sco
             run = Score(
                 folder.path, protocol, part["dataset"], int(part["shots"]), part["trainer"], recipe, int(part["seed"])
             )
+            if results and "train_steps" not in results:  # scored from this run's own prompts, which is no pretraining
+                results["pretrained_on"] = results["pretrained_on"][:-1]
             accuracy, backbone = (None, "") if results else _read_logs(folder.path)
             for name, own in results.get("scorings", {}).items():
                 yield replace(run, scoring=name, metrics={metric: own["metrics"]["accuracy"]}, results=results)

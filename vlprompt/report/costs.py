@@ -26,7 +26,7 @@ def costs(scores: Sequence[Score]) -> list[Table]:
                 hardware = run["hardware"]
                 device = f"{hardware['threads']} CPU threads" if hardware["device"] == "cpu" else hardware["device"]
                 alike[
-                    bool(run["cached_images"]), device + f" x {hardware['processes']}" * (hardware["processes"] > 1)
+                    bool(run["cached_features"]), device + f" x {hardware['processes']}" * (hardware["processes"] > 1)
                 ].append(run)
             for (cached, device), runs in alike.items():
                 label = names[row] + " [cached]" * cached + f" on {device}" * (len({d for _, d in alike}) > 1)
@@ -39,6 +39,6 @@ def costs(scores: Sequence[Score]) -> list[Table]:
                     device,
                 ]
         if any("[cached]" in label for label in table.rows):
-            table.notes.append("[cached]: frozen image features came from the cache, so the time is not comparable.")
+            table.notes.append("[cached]: frozen features came from the cache, so the time is not comparable.")
         tables.append(table)
     return tables

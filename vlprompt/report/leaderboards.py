@@ -1,102 +1,17 @@
 """The papers' tables, from scores."""
 
-import csv
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cache
-from importlib import resources
 
 from vlprompt.data.base import BENCHMARKS, IMAGENET_VARIANTS
 from vlprompt.errors import UserError, some, suggest
+from vlprompt.report.board import Board
 from vlprompt.report.collect import Score
-from vlprompt.report.rows import Row, labels, row_of, shared_note, shown
+from vlprompt.report.rows import Row, shown
 from vlprompt.report.table import Cell, Table
 
-ZERO_SHOT = "ZeroshotCLIP"
 AVERAGE = "average"
 TITLES = {"base2new": "Base-to-new", "fewshot": "Few-shot", "pretrain": "Pretraining", "train": "Runs of train.py"}
-
-
-@cache
-def published() -> dict[tuple[str, ...], float]:
-    """By table, trainer, what it was pretrained on, backbone, dataset, shots and metric."""
-    lines = resources.files("vlprompt.report").joinpath("published.csv").read_text(encoding="utf-8").splitlines()
-    return {tuple(row[:7]): float(row[7]) for row in list(csv.reader(lines))[1:]}
-
-
-class Board:
-    """The scores of one protocol on one choice of images, in rows."""
-
-    def __init__(self, scores: Sequence[Score], unfinished: Sequence[Score], ignored: str = "") -> None:
-        self.scoring, self.protocol = (scores or unfinished)[0].scoring, (scores or unfinished)[0].protocol
-        groups: dict[Row, list[Score]] = defaultdict(list)
-        for score in scores:
-            groups[row_of(score, ignored)].append(score)
-        self._add_zero_shot(groups, ignored)
-        # A run with no results is known only by its folders' names.
-        by_folder = {(s.trainer, s.recipe, row.shots): row for row, own in groups.items() for s in own}
-        self.missing: Counter[tuple[Row, str, int]] = Counter()
-        for score in unfinished:
-            guess = row_of(score, ignored)
-            row = by_folder.get((score.trainer, score.recipe, guess.shots), guess)
-            self.missing[row, score.dataset, score.shots] += 1
-            groups.setdefault(row, [])
-        self.groups = dict(
-            sorted(groups.items(), key=lambda item: (not item[0].trainer.startswith("Zeroshot"), item[0]))
-        )
-        self.labels = labels(self.groups)
-        self.scores: dict[tuple[Row, str, int], list[Score]] = defaultdict(list)
-        for row, own in self.groups.items():
-            for score in own:
-                self.scores[row, score.dataset, score.shots].append(score)
-        places = {*self.scores, *self.missing}
-        order = {name: i for i, name in enumerate(BENCHMARKS)}
-        self.datasets = sorted(
-            {dataset for _, dataset, _ in places}, key=lambda name: (order.get(name, len(order)), name)
-        )
-        self.shots = sorted({shots for _, _, shots in places})
-
-    def _add_zero_shot(self, groups: dict[Row, list[Score]], ignored: str) -> None:
-        """Every run scores zero-shot too, which gives the row where no run of its own does."""
-        if ignored or any(row.trainer == ZERO_SHOT and row.as_published for row in groups):
-            return
-        plain = {
-            (row.backbone, s.dataset, s.shots if s.protocol == "fewshot" else 0): s
-            for row, own in groups.items()
-            for s in own
-            if s.zero_shot
-            and not any(key.startswith(("DATASET.", "INPUT.PIXEL", "INPUT.INTER")) for key, _ in row.overrides)
-        }
-        for (backbone, _, shots), score in plain.items():
-            zero = replace(score, trainer=ZERO_SHOT, shots=shots, metrics=score.zero_shot, collapsed=False, results={})
-            groups[Row(ZERO_SHOT, "default", backbone=backbone)].append(zero)
-
-    def cell(self, kind: str, row: Row, dataset: str, metric: str, shots: int | None = None, target: str = "") -> Cell:
-        """`target` is the dataset that `metric` was measured on, where that is not the one trained on."""
-        place = (row, dataset, row.shots if shots is None else shots)
-        scores = self.scores.get(place, [])
-        values = [score.metrics[metric] for score in scores if metric in score.metrics]
-        cell = Cell.of(values, self.missing[place] + len(scores) - len(values), sum(s.collapsed for s in scores))
-        return self.with_published(cell, kind, row, target or dataset, "accuracy" if target else metric, shots)
-
-    def with_published(
-        self, cell: Cell, kind: str, row: Row, dataset: str, metric: str, shots: int | None = None
-    ) -> Cell:
-        if row.as_published and self.scoring.startswith("test") and cell.mean is not None:
-            count = 0 if row.trainer == ZERO_SHOT else row.shots if shots is None else shots
-            key = (kind, row.trainer, "+".join(row.pretrained_on), row.backbone, dataset, str(count), metric)
-            cell.published = published().get(key)
-        return cell
-
-    def table(self, kind: str, title: str, dataset: str, columns: list[str], rows: dict[Row, list[Cell]]) -> Table:
-        split, _, most = self.scoring.partition("_first")
-        images = f"SUBSET: first {most} {split} images a class" if most else f"{split} images"
-        table = Table(kind, f"{title} ({images})", dataset, self.scoring, columns, {}, shared_note(self.groups))
-        for row, cells in rows.items():
-            if any(cell.seeds or cell.missing for cell in cells):
-                table.rows[self.labels[row]] = [*cells]
-        return table
 
 
 def leaderboards(scores: Sequence[Score], by: str = "", baseline: str = "") -> list[Table]:
@@ -110,12 +25,11 @@ def leaderboards(scores: Sequence[Score], by: str = "", baseline: str = "") -> l
     for score in unfinished:
         if not any(protocol == score.protocol for protocol, _ in groups):
             groups[score.protocol, "test"] = []
+    builders = {"base2new": _base_to_new, "fewshot": _few_shot, "xd": _transfer, "transfer": _transfer}
     tables: list[Table] = []
     for (protocol, _), own in sorted(groups.items()):
         board = Board(own, [score for score in unfinished if score.protocol == protocol], key)
-        builder = {"base2new": _base_to_new, "fewshot": _few_shot, "xd": _transfer, "transfer": _transfer}.get(
-            protocol, _plain
-        )
+        builder = builders.get(protocol, _plain)
         tables += _sweeps(board, key) if key else builder(board)
     tables = [table for table in tables if table.rows]
     names = {name for table in tables for name in table.rows}
@@ -185,21 +99,16 @@ def _transfer(board: Board) -> Iterator[Table]:
     for source in [""] if whole else board.datasets:
         for kind, (title, targets) in kinds.items():
             present = [target for target in targets if target in scored]
+            averaged = kind != "scores" and len(present) == len(targets)
             known = kind if source in ("", "imagenet") else ""  # what is published starts from ImageNet
             rows = {}
             for row in board.groups if present else []:
                 own = [board.cell(known, row, source or t, "accuracy" if whole else t, target=t) for t in present]
-                if kind != "scores" and len(present) == len(targets):
+                if averaged:
                     own.append(board.with_published(Cell.combined(own), known, row, AVERAGE, "accuracy"))
                 rows[row] = own if whole else [board.cell(known, row, source, "accuracy"), *own]
-            columns = (
-                [f"{source} (source)"] * bool(source)
-                + present
-                + ["Average"] * (kind != "scores" and len(present) == len(targets))
-            )
-            yield board.table(
-                kind, f"{title} from {source}" if source else f"{title} of saved prompts", source, columns, rows
-            )
+            columns = [*([] if whole else [f"{source} (source)"]), *present, *(["Average"] if averaged else [])]
+            yield board.table(kind, f"{title} from {source or 'saved prompts'}", source, columns, rows)
 
 
 def _plain(board: Board) -> Iterator[Table]:
@@ -220,7 +129,6 @@ def _full_key(by: str, scores: Sequence[Score]) -> str:
 
 
 def _sweeps(board: Board, key: str) -> Iterator[Table]:
-    metrics = ["base", "new"] if board.protocol == "base2new" else ["accuracy"]
     for dataset in board.datasets:
         found: dict[tuple[Row, int], dict[str, list[Score]]] = defaultdict(lambda: defaultdict(list))
         values = {}
@@ -230,21 +138,18 @@ def _sweeps(board: Board, key: str) -> Iterator[Table]:
                     values[shown(value)] = value
                     found[row, 0 if key == "DATASET.NUM_SHOTS" else shots][shown(value)].append(score)
         columns = sorted(values, key=lambda name: values[name] if isinstance(values[name], int | float) else name)
-        table = board.table(
-            "sweep", f"{'H' if len(metrics) > 1 else 'Accuracy'} on {dataset} by {key}", dataset, columns, {}
-        )
+        title = f"{'H' if board.protocol == 'base2new' else 'Accuracy'} on {dataset} by {key}"
+        table, several = board.table("sweep", title, dataset, columns, {}), len({shots for _, shots in found}) > 1
         for (row, shots), by_value in found.items():
-            cells = [
-                [
-                    Cell.of([s.metrics[m] for s in by_value[c]], 0, sum(s.collapsed for s in by_value[c]))
-                    for m in metrics
-                ]
-                for c in columns
-            ]
-            label = board.labels[row] + f", {shots} shots" * (
-                board.protocol == "fewshot" and len({k for _, k in found}) > 1
-            )
-            table.rows[label] = [own[0] if len(own) == 1 else Cell.combined(own, harmonic=True) for own in cells]
+            label = board.labels[row] + (f", {shots} shots" if several and board.protocol == "fewshot" else "")
+            table.rows[label] = [_headline(by_value[column], board.protocol) for column in columns]
         if lacking := sum(count for (_, name, _), count in board.missing.items() if name == dataset):
             table.notes.append(f"{lacking} planned runs have no result.")
         yield table
+
+
+def _headline(scores: Sequence[Score], protocol: str) -> Cell:
+    def cell(metric: str) -> Cell:
+        return Cell.of([score.metrics[metric] for score in scores], collapsed=sum(score.collapsed for score in scores))
+
+    return Cell.combined([cell("base"), cell("new")], harmonic=True) if protocol == "base2new" else cell("accuracy")

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from vlprompt import files
 from vlprompt.report.collect import Score
 
 
@@ -35,13 +34,9 @@ def row_of(score: Score, ignored: str = "") -> Row:
     overrides = tuple((k, shown(v)) for k, v in sorted(results.get("overrides", {}).items()) if k not in skipped)
     if init := results.get("overrides", {}).get("MODEL.INIT_WEIGHTS"):
         overrides += (("INIT", results.get("init_recipe") or init),) * (ignored != "MODEL.INIT_WEIGHTS")
-    recipe = results.get("recipe", score.recipe)
-    if results.get("protocol") == "train" and score.protocol == "train":  # its folder's name says nothing
-        own = {k: v for k, v in results["settings"].items() if k not in ("SEED", "DATASET.NAME", ignored)}
-        recipe = files.digest(own)[:8]
     return Row(
         score.trainer,
-        recipe,
+        results.get("recipe", "" if score.protocol == "train" else score.recipe),
         results.get("variant", ""),
         overrides,
         results.get("tag", ""),
@@ -50,6 +45,22 @@ def row_of(score: Score, ignored: str = "") -> Row:
         pretrained,
         0 if score.protocol == "fewshot" or ignored == "DATASET.NUM_SHOTS" else score.shots,
     )
+
+
+def rows_of(scores: Sequence[Score], ignored: str = "") -> list[Row]:
+    """Runs can differ with no override to show for it, as when a recipe's file was edited between two seeds."""
+    rows, skipped = [row_of(score, ignored) for score in scores], (ignored, "SEED", "MODEL.INIT_WEIGHTS")
+    places = [(row, score.dataset, score.shots) for row, score in zip(rows, scores, strict=True)]
+    settings = [{k: shown(v) for k, v in s.results.get("settings", {}).items() if k not in skipped} for s in scores]
+    first: dict[Any, dict[str, str]] = {}
+    differing: dict[Any, set[str]] = defaultdict(set)
+    for place, own in zip(places, settings, strict=True):
+        reference = first.setdefault(place, own)
+        differing[place] |= {key for key, value in own.items() if reference.get(key, value) != value}
+    return [
+        row._replace(overrides=(*row.overrides, *((key, own.get(key, "")) for key in sorted(differing[place]))))
+        for row, place, own in zip(rows, places, settings, strict=True)
+    ]
 
 
 def shown(value: Any) -> str:

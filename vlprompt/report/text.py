@@ -40,7 +40,7 @@ class Style(NamedTuple):
 
 
 STYLES = {
-    "text": Style("simple", str, "*{}*", "{title}\n{table}\n{notes}", "{}\n"),
+    "terminal": Style("simple", str, "*{}*", "{title}\n{table}\n{notes}", "{}\n"),
     "markdown": Style(
         "pipe",
         lambda text: re.sub(r"([\\`*_|<>\[\]&~$])", r"\\\1", text),

@@ -1,0 +1,99 @@
+"""
+Runs each page's examples in order, in one folder, with the tiny backbone and two training steps.
+
+A `bash` block is run, and so is a `python` block. A block whose first line is a comment with a file's name is saved.
+An `sh` block needs a network, a cluster or a long time, so only its arguments are checked.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import CHECKOUT, NAMES, write_image, write_photos, write_split_dataset
+
+from vlprompt import DATASET_REGISTRY, TRAINER_REGISTRY, config
+from vlprompt.cli.arguments import COMMANDS
+from vlprompt.engine.trainer import Trainer
+from vlprompt.model import catalog
+from vlprompt.registry import _import_plugins
+
+PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+
+
+@pytest.fixture
+def small_world(tiny, monkeypatch):
+    entry, total_steps = catalog.look_up(tiny), Trainer.total_steps
+    monkeypatch.setattr(catalog, "_built_in", lambda head, tag: entry)
+    for cls in TRAINER_REGISTRY:
+        monkeypatch.setattr(cls, "total_steps", lambda self: min(2, total_steps(self)))
+    for registry in (TRAINER_REGISTRY, DATASET_REGISTRY):
+        list(registry)
+        monkeypatch.setattr(registry, "_classes", dict(registry._classes))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for cls in map(DATASET_REGISTRY.get, ("eurosat", "caltech101", "dtd")):
+        write_split_dataset(Path("data"), NAMES[:4], cls.folder, cls.images, cls.split)
+    for folder in ("photos", "data/birds/train", "data/birds/test"):
+        write_photos(folder, ["NG_03", "OK"])
+    write_image(Path("new/a.jpg")), write_image(Path("scene.jpg"), size=(90, 90))
+    Path("configs").symlink_to(CHECKOUT / "configs")
+    Path("bin").mkdir()
+    Path("bin/python").write_text('#!/bin/sh\n[ "$1" = -I ] || printf "%s\\0" "$@"\n')  # shows what a script would run
+    Path("bin/python").chmod(0o755)
+    catalog.look_up.cache_clear()
+    yield
+    catalog.look_up.cache_clear()
+    _import_plugins.cache_clear()
+
+
+def arguments(line):
+    """vlprompt's own arguments, if the line comes to a call of it."""
+    words = shlex.split(line, comments=True)
+    if re.search(r"bash scripts/\w+/", line):
+        script = line.replace("bash scripts/", f"bash {shlex.quote(str(CHECKOUT))}/scripts/")
+        words = subprocess.check_output(
+            script, shell=True, text=True, env=os.environ | {"PATH": f"bin:{os.environ['PATH']}"}
+        )
+        words = words.split("\0")[:-1]
+    if "train.py" in words:
+        return ["train", *words[words.index("train.py") + 1 :]]
+    return words[words.index("vlprompt") + 1 :] if "vlprompt" in words else None
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples(page, small_world, command, monkeypatch):
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
+        if named := re.match(r"# ([\w/]+\.\w+)\n", block):
+            Path(named[1]).write_text(block if language in ("python", "yaml") else block[named.end() :])
+        elif language == "python" and ("dassl" not in block or "dassl" in sys.modules):
+            exec(block, {})
+        elif language in ("bash", "sh"):
+            for words in filter(None, map(arguments, block.replace("\\\n", " ").splitlines())):
+                with monkeypatch.context() as patch:
+                    if language == "sh":
+                        action, declared = COMMANDS[words[0]]
+                        parsed = lambda args: None  # noqa: E731
+                        parsed.__module__ = action.__module__
+                        patch.setitem(COMMANDS, words[0], (parsed, declared))
+                    command(*words)
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_guides_kgcoop_is_the_shipped_one():
+    shipped = (CHECKOUT / "trainers/kgcoop.py").read_text().split('"""\n\n', 1)[1]
+    assert shipped.replace("KgCoOp", "Anchored") in (CHECKOUT / "docs/extending.md").read_text()
+
+
+def test_every_setting_and_every_field_of_the_results_is_documented(command):
+    page = (CHECKOUT / "docs/configuration.md").read_text()
+    assert [key for key in {**config.TRAINING, **config.RUNNING} if f"`{key}`" not in page] == []
+    page = (CHECKOUT / "docs/methods.md").read_text()
+    assert [key for cls in TRAINER_REGISTRY for key in cls.defaults if f"`{key}`" not in page] == []
+    command.run("CoOp")
+    page = (CHECKOUT / "docs/formats.md").read_text()
+    assert [key for key in json.loads((command.folder() / "results.json").read_text()) if f"`{key}`" not in page] == []

@@ -1,0 +1,58 @@
+"""Files that a release stored must open in every later one. `fixtures/v1` is never regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import CHECKOUT, NAMES
+from safetensors.torch import save_file
+
+import vlprompt
+from vlprompt import UserError, files
+from vlprompt.engine import tensor_file
+from vlprompt.engine.prompt_file import read_prompts
+
+STORED = CHECKOUT / "tests" / "fixtures" / "v1"
+
+
+def test_prompts(tiny, root):
+    prompts = read_prompts(STORED / "finished")
+    assert (prompts.method, prompts.labels, prompts.epoch) == ("CoOp", NAMES, 3)
+    assert prompts.trained_on == [{"dataset": "eurosat", "classes": "all", "shots": 2, "trainer": "CoOp"}]
+    predictor = vlprompt.load(STORED / "finished", backbone=tiny, device="cpu")
+    assert predictor.model.ctx.detach().equal(prompts.tensors["ctx"])
+    assert len(predictor.predict(root / "eurosat/2750/c0/test0.jpg")[0].labels) == 5
+
+
+def test_results_and_evaluations(command):
+    shutil.copytree(STORED / "finished", "out/seed1")
+    stored = json.loads(Path("out/seed1/results.json").read_text())
+    printed = command("report", "out", "--figures", "figures").out
+    assert f"{stored['metrics']['accuracy']:.2f}" in printed
+    assert Path("figures/classes-fewshot-eurosat.pdf").exists()
+
+
+def test_a_checkpoint_resumes(command, tiny):
+    """Its identity is moved to this machine's backbone and images; all else is as it was stored."""
+    options = ["TRAINER.COOP.N_CTX", 2]
+    command.run("CoOp", *options)
+    folder = command.folder()
+    now = files.read_record(folder / "identity.json")
+    shutil.rmtree(folder)
+    shutil.copytree(STORED / "stopped", folder)
+    stored = files.read_record(folder / "identity.json")
+    stored["settings"]["MODEL.BACKBONE.NAME"] = tiny
+    files.write_json(folder / "identity.json", {**stored, "code": now["code"], "data": now["data"]})
+    first_epoch = tensor_file.read_nested(folder / "checkpoint.safetensors")["progress"]["history"]["loss"]
+    assert "Resuming after step 4 of 9" in command.run("CoOp", *options).out
+    assert (command.results()["train_loss"][:1], len(command.results()["train_loss"])) == (first_epoch, 3)
+
+
+def test_files_from_a_newer_version_are_refused(command):
+    save_file({}, "new.safetensors", {"format_version": "2"})
+    files.write(Path("out/seed1/results.json"), '{"format_version": 2}')
+    assert "Upgrade vlprompt" in command.refused("report", "out")
+    for read in (read_prompts, tensor_file.read_nested):
+        with pytest.raises(UserError, match="has format version 2"):
+            read(Path("new.safetensors"))
