@@ -141,8 +141,20 @@ def test_class_lists(text):
     assert read_class_list(Path("classes.txt")) == ["café", "dog, big"]
 
 
+def test_a_class_list_with_columns_or_a_doubtful_heading():
+    Path("classes.csv").write_text("id,class name\n0,cat\n1,dog\n")
+    assert read_class_list(Path("classes.csv")) == ["cat", "dog"]
+    Path("classes.csv").write_text("bottle\nlabel\ncap\n")
+    with pytest.raises(UserError, match="is 'label' a class or a heading"):
+        read_class_list(Path("classes.csv"))
+    Path("classes.csv").write_text("class\nbottle\nlabel\n")
+    assert read_class_list(Path("classes.csv")) == ["bottle", "label"]
+
+
 def test_renames():
     Path("n.csv").write_text("Names\nLabel;Name\nng_03;a scratch\n\n")
+    assert read_renames(Path("n.csv"), ["NG_03", "OK"]) == {"NG_03": "a scratch"}
+    Path("n.csv").write_text("note,name,label\nrare,a scratch,NG_03\n")
     assert read_renames(Path("n.csv"), ["NG_03", "OK"]) == {"NG_03": "a scratch"}
     Path("n.csv").write_text("NG_3,a scratch\nOK,fine\n")
     with pytest.raises(UserError, match="line 1: there is no class 'NG_3'"):

@@ -143,7 +143,7 @@ def pairs(words: Sequence[str]) -> dict[str, str]:
 
 def read_yaml(path: Path) -> dict[Any, Any]:
     try:
-        content = yaml.safe_load(files.read_text(path, MAX_YAML_BYTES)) or {}
+        content = yaml.safe_load(files.read_text(path, MAX_YAML_BYTES))
     except RecursionError:
         raise UserError(f"Settings are nested more than {MAX_NESTING} deep in {path}.") from None
     except (yaml.YAMLError, ValueError) as error:

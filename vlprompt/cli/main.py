@@ -1,6 +1,7 @@
 """Parses the command line, and turns faults that users can cause into one line and status 2."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -18,6 +19,8 @@ MODULES = (runs, results, data, images, prompts)  # importing them registers the
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="vlprompt", description="Prompt learning for CLIP.")
     parser.add_argument("--version", action="version", version=f"vlprompt {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -38,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return COMMANDS[argv[0]][0](args) or 0
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return 141  # as if by SIGPIPE
     except (UserError, OSError) as error:
         print(f"vlprompt: {error}", file=sys.stderr)
         return 2

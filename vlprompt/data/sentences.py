@@ -9,7 +9,7 @@ from yacs.config import CfgNode
 from vlprompt import files
 from vlprompt.classes import Classes
 from vlprompt.data import wordnet
-from vlprompt.data.tables import loosely, read_lines
+from vlprompt.data.tables import clean, loosely, read_lines
 from vlprompt.errors import UserError, some
 
 CONNECTING_VERBS = ("is", "are", "has", "have", "may", "can", "often", "typically", "usually")
@@ -59,7 +59,7 @@ def read_descriptions(path: Path, names: Sequence[str]) -> list[list[str]]:
     found = [[entries] if isinstance(entries, str) else entries for entries in found]
     if not all(isinstance(entries, list) and all(isinstance(e, str) for e in entries) for entries in found):
         raise UserError(f"{path} must give each class a list of texts.")
-    found = [[entry.strip() for entry in entries if entry.strip()] for entries in found]
+    found = [[clean(entry) for entry in entries if entry.strip()] for entries in found]
     if missing := [name for name, entries in zip(names, found, strict=True) if not entries]:
         raise UserError(f"{path} has no descriptions for {len(missing)} classes: {some(missing, 20)}.")
     return found

@@ -11,7 +11,9 @@ from vlprompt import files
 from vlprompt.errors import UserError, some
 
 SEPARATORS = ",;\t|"
-LIST_HEADERS = {"class", "classes", "classname", "classnames", "label", "labels", "name", "names", "category"}
+LABEL_HEADERS = {"class", "classes", "label", "labels", "category"}
+NAME_HEADERS = {"name", "names", "classname", "classnames"}
+LIST_HEADERS = LABEL_HEADERS | NAME_HEADERS
 Row = tuple[int, list[str]]  # line number, cells
 
 
@@ -59,30 +61,57 @@ def read_lines(path: Path) -> list[str]:
 
 
 def read_class_list(path: Path) -> list[str]:
-    """One name a line. Under a heading such as `class`, what stands above it is a title."""
-    names = read_lines(path)
-    heading = next((i for i, name in enumerate(names[:4]) if header_word(name) in LIST_HEADERS), -1)
-    if not names[heading + 1 :]:
+    """One name a line, or the column under a heading such as `class`. A title may stand above a heading."""
+    rows = [row for row in read_rows(path) if not row[1][0].startswith("# ")]
+    at = next((i for i, (_, cells) in enumerate(rows[:4]) if LIST_HEADERS & set(map(header_word, cells))), None)
+    if at is None:
+        names = read_lines(path)
+    else:
+        line, heading = rows[at]
+        if sum(map(bool, heading)) > 1:
+            column = _headed(heading, NAME_HEADERS)
+            column = _headed(heading, LABEL_HEADERS) if column is None else column
+            names = ["".join(cells[column : column + 1]) for _, cells in rows[at + 1 :]] if column is not None else []
+        elif at and rows[at - 1][0] == line - 1:
+            raise UserError(
+                f"{path}, line {line}: is {''.join(heading)!r} a class or a heading? "
+                "Start the file with the heading `class`, and no title."
+            )
+        else:
+            names = read_lines(path)[at + 1 :]
+    if not names:
         raise UserError(f"{path} names no class. It needs one name a line.")
-    return names[heading + 1 :]
+    return names
 
 
 def read_renames(path: Path, labels: Sequence[str]) -> dict[str, str]:
-    """Rows of a label and the name that CLIP should read for it. Rows above the first known label are headings."""
-    exact, loose = set(labels), {loosely(label): label for label in labels}
+    """Rows of a label and the name that CLIP should read for it, under any title and heading."""
+    rows, known = read_rows(path), {**{loosely(label): label for label in labels}, **{label: label for label in labels}}
+    at = next((i for i, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1), len(rows))
+    heading, rows = (rows[at][1], rows[at + 1 :]) if rows[at:] else ([], [])
+    old, new = _headed(heading, LABEL_HEADERS | {"old", "from"}), _headed(heading, NAME_HEADERS | {"new", "to"})
+    if heading and old is None and new is None:
+        rows.insert(0, (at + 1, heading))
     renames: dict[str, str] = {}
-    for line, cells in read_rows(path):
-        written, *names = [cell for cell in cells if cell]
-        label = written if written in exact else loose.get(loosely(written))
-        if label is None and not renames and (not names or header_word(written) in {*LIST_HEADERS, "old", "from"}):
-            continue
+    for line, cells in rows:
+        columns = dict(enumerate(cells))
+        written, *names = (
+            filter(None, cells) if old is None or new is None else (columns.get(old, ""), columns.get(new))
+        )
+        label = known.get(written or "") or known.get(loosely(written or ""))
         if label is None:
             raise UserError(f"{path}, line {line}: there is no class {written!r}. The classes are {some(labels)}.")
-        if len(names) != 1 or renames.setdefault(label, names[0]) != names[0]:
-            raise UserError(f"{path}, line {line}: {written!r} needs exactly one new name, in the second column.")
+        if len(names) != 1 or not names[0] or renames.setdefault(label, names[0]) != names[0]:
+            raise UserError(f"{path}, line {line}: {written!r} needs exactly one name. Head the columns label, name.")
     if not renames:
         raise UserError(f"{path} renames nothing. It needs rows of: label, name.")
     return renames
+
+
+def _headed(heading: Sequence[str], words: set[str]) -> int | None:
+    """The one column that is headed by any of `words`."""
+    columns = [i for i, cell in enumerate(heading) if header_word(cell) in words]
+    return columns[0] if len(columns) == 1 else None
 
 
 def loosely(label: str) -> str:

@@ -5,6 +5,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# On SIGUSR2, submitit queues a Slurm job again and raises SystemExit.
+ENDING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
+
 
 class Terminated(KeyboardInterrupt):
     """SIGTERM."""
@@ -33,9 +36,9 @@ def terminable() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds both signals until the block has ended."""
+    """Holds the signals that end a run until the block has ended."""
     held: list[int] = []
-    with _handled(lambda number, _: held.append(number), signal.SIGINT, signal.SIGTERM):
+    with _handled(lambda number, _: held.append(number), *ENDING):
         yield
     if held:
         signal.raise_signal(held[0])

@@ -70,7 +70,7 @@ class Training:
                 self.board = stack.enter_context(SummaryWriter(self.folder.path / "tensorboard", purge_step=first))
             try:
                 self._steps()
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, SystemExit):
                 self._save()
                 self.say(f"Stopped after step {self.progress.step:,} of {self.total:,}. The same command goes on.")
                 raise

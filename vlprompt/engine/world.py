@@ -2,8 +2,6 @@
 
 import atexit
 import os
-import resource
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -79,7 +77,11 @@ class World:
             return torch.cuda.max_memory_allocated(self.device)
         with suppress(OSError):
             return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        with suppress(ImportError):
+            from resource import RUSAGE_SELF, getrusage
+
+            return getrusage(RUSAGE_SELF).ru_maxrss  # macOS counts bytes
+        return 0
 
 
 @cache

@@ -138,7 +138,7 @@ def transfers(file: str, datasets: Sequence[str], root: str, output: str, overri
             protocol |= {key: prompts.settings[key] for key in ("DATASET.TEMPLATE", "DATASET.RENAME_FILE")}
         plain, cfg = resolve([(own, file), (protocol, "")]), resolve([(own, file), (protocol, ""), (overrides, "")])
         differing = by_content({k: v for k, v in training_settings(cfg).items() if v != training_settings(plain)[k]})
-        sources = "+".join(stage["dataset"] for stage in prompts.trained_on) or "nothing"
+        sources = re.sub(r"[^\w+-]", "_", "+".join(stage["dataset"] for stage in prompts.trained_on) or "nothing")
         labels = {"recipe": f"from_{sources}-{prompts.recipe()}", "variant": "", "overrides": differing, "tag": ""}
         runs.append(placed(Run(cfg, labels, str(prompts.path.absolute())), output))
     return runs
