@@ -9,7 +9,6 @@ from helpers import assert_identical
 from safetensors.torch import load_file
 
 from vlprompt import DATASET_REGISTRY, TRAINER_REGISTRY
-from vlprompt.engine.fingerprint import fingerprint
 from vlprompt.experiments import slurm
 from vlprompt.model import backbone
 from vlprompt.runs import RunFolder
@@ -71,7 +70,6 @@ def edit(monkeypatch):
         from vlprompt.registry import _import_plugins
 
         _import_plugins.cache_clear()
-        fingerprint.cache_clear()
         for name in ("mine", "helper_of_mine"):
             sys.modules.pop(name, None)
 
@@ -161,6 +159,15 @@ def test_an_edit_is_noticed_and_comments_are_not_edits(command, edit):
     command(*words, "--force")
     first, tagged = sorted(command.output.glob("**/seed1/prompts.safetensors"))
     assert_identical(load_file(first), load_file(tagged))
+
+
+def test_an_edit_made_while_a_grid_runs_is_not_credited_to_it(command, edit):
+    edit()
+    command("list", "--plugin", "mine.py")
+    Path("mine.py").write_text(edited := PLUGIN.replace("0.5", "0.4"))
+    command.run("Mine")
+    edit(edited)
+    assert "code has changed" in command.refused(*command.words("Mine"))
 
 
 def test_sweeps_are_labelled_tabulated_and_compared(command):

@@ -8,13 +8,13 @@ import sys
 from collections.abc import Sequence
 
 from vlprompt import __version__
-from vlprompt.cli import data, images, prompts, results, runs
+from vlprompt.cli import data, images, predict, prompts, results, runs
 from vlprompt.cli.arguments import COMMANDS
 from vlprompt.engine.interrupts import Terminated, terminable
 from vlprompt.errors import UserError
 from vlprompt.registry import add_plugin
 
-MODULES = (runs, results, data, images, prompts)  # importing them registers their commands
+MODULES = (runs, results, data, images, predict, prompts)  # importing them registers their commands
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,23 +13,25 @@ from vlprompt import files
 LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
 
 
-@cache  # the code that runs is the code as it was imported, whatever is edited later
-def fingerprint(classes: tuple[type, ...]) -> str:
+def fingerprint(*classes: type) -> str:
     """Covers the files that define `classes` and their bases, and the user's own modules that those import."""
-    todo = [sys.modules[base.__module__] for cls in classes for base in cls.__mro__]
-    todo = [module for module in todo if _is_method_code(module) or module.__name__ in {c.__module__ for c in classes}]
+    packages = {cls.__module__.partition(".")[0] for cls in classes}
+
+    def counts(module: ModuleType) -> bool:
+        return not _is_engine(module) and (module.__name__.partition(".")[0] in packages or _is_method_code(module))
+
+    todo = [sys.modules[base.__module__] for cls in classes for base in cls.__mro__ if base.__module__ in sys.modules]
     sources: dict[str, str] = {}
     while todo:
         module = todo.pop()
-        if module.__name__ in sources or _is_engine(module):
+        if module.__name__ in sources or not counts(module):
             continue
-        try:
-            tree = ast.parse(inspect.getsource(module))
-        except (OSError, TypeError):  # a notebook has no file, so its functions' bytecode stands in
+        file = Path(getattr(module, "__file__", None) or "")
+        if file.suffix == ".py" and file.is_file():
+            tree, sources[module.__name__] = _parsed(file.read_bytes())
+            todo += _imports(tree, module)
+        else:  # a notebook has no file, so its functions' bytecode stands in
             sources[module.__name__] = _bytecode(classes)
-            continue
-        sources[module.__name__] = _without_docstrings(tree)
-        todo += filter(_is_method_code, _imports(tree, module))
     return files.digest(sorted(sources.values()))[:12]
 
 
@@ -44,9 +46,9 @@ def _is_method_code(module: ModuleType) -> bool:
     return module.__name__.startswith("vlprompt.trainers.") or (file.endswith(".py") and not installed)
 
 
-def _imports(tree: ast.AST, module: ModuleType) -> list[ModuleType]:
+def _imports(tree: ast.Module, module: ModuleType) -> list[ModuleType]:
     names = []
-    for node in tree.body if isinstance(tree, ast.Module) else []:
+    for node in tree.body:
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -56,11 +58,14 @@ def _imports(tree: ast.AST, module: ModuleType) -> list[ModuleType]:
     return [sys.modules[name] for name in names if name in sys.modules]
 
 
-def _without_docstrings(tree: ast.AST) -> str:
+@cache
+def _parsed(source: bytes) -> tuple[ast.Module, str]:
+    """The tree, and the code in one format without its docstrings."""
+    tree = ast.parse(source)
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
             node.body = node.body[1:]
-    return ast.unparse(tree)
+    return tree, ast.unparse(tree)
 
 
 def _bytecode(classes: tuple[type, ...]) -> str:

@@ -29,7 +29,7 @@ def heading(trainer: "Trainer") -> dict[str, Any]:
         "seed": cfg.SEED,
         "shots": cfg.DATASET.NUM_SHOTS,
         "backbone": cfg.MODEL.BACKBONE.NAME,
-        "code": trainer.code(),
+        "code": trainer.code,
         "settings": by_content(training_settings(cfg)),
     }
 

@@ -37,7 +37,7 @@ def identity(trainer: "Trainer") -> Record:
     with dataset.reading():
         contents = [files.file_digest(Path(item.impath)) for item in items if len(items) <= MOST_HASHED_IMAGES]
     data = files.digest([(dataset.relative(item), item.label) for item in items], contents, dataset.classes)
-    return {"settings": by_content(training_settings(cfg)), "code": trainer.code(), "data": data}
+    return {"settings": by_content(training_settings(cfg)), "code": trainer.code, "data": data}
 
 
 def train_and_score(trainer: "Trainer", labels: Mapping[str, Any] | None = None, *, force: bool = False) -> Record:

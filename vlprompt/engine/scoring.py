@@ -86,7 +86,7 @@ def model_outputs(trainer: "Trainer", images: ImageSet, *, keep: bool = False) -
     if model.frozen_images:
         tower = trainer.frozen_features(of=images.dataset)
     else:  # cached too, so that a long evaluation that is killed goes on where it was
-        identity = files.digest(PromptFile(model.learned()).digest(), trainer.code(), trainer.settings)
+        identity = files.digest(PromptFile(model.learned()).digest(), trainer.code, trainer.settings)
         transform = trainer.transform(images.dataset)
         tower = Features(model.clip, transform, cfg.DATALOADER.NUM_WORKERS, model.image_features, identity)
     outputs = classify(trainer, images, tower, classifier, keep=keep)
@@ -135,4 +135,4 @@ def model_digest(trainer: "Trainer", prompts: PromptFile) -> str:
     settings = {
         k: v for k, v in training_settings(trainer.cfg).items() if k.startswith(("TRAINER.", "INPUT.", "MODEL.B"))
     }
-    return files.digest(prompts.digest(), prompts.classes, trainer.code(), by_content(settings))
+    return files.digest(prompts.digest(), prompts.classes, trainer.code, by_content(settings))

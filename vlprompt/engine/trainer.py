@@ -42,6 +42,10 @@ class Trainer:
     defaults: ClassVar[dict[str, Any]] = {}  # of its own section
     recipe: ClassVar[dict[str, Any]] = {}  # general settings, for a method that has no yaml file
     learns: ClassVar[bool] = True
+    code: ClassVar[str] = ""
+
+    def __init_subclass__(cls) -> None:
+        cls.code = fingerprint(cls, cls.module)  # now, since the file may be edited while a grid runs what it was
 
     def __init__(self, cfg: CfgNode) -> None:
         self.cfg, self.settings = cfg, cfg.TRAINER[type(self).__name__.upper()]
@@ -135,10 +139,6 @@ class Trainer:
     @classmethod
     def section(cls) -> str:
         return f"TRAINER.{cls.__name__.upper()}"
-
-    @classmethod
-    def code(cls) -> str:
-        return fingerprint((cls, cls.module))
 
     @cached_property
     def dataset(self) -> DatasetBase:

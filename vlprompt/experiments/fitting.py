@@ -126,15 +126,13 @@ def fit(
     path = None if output is None else Path(output).expanduser()
     if path and path.is_dir():
         raise UserError(f"{path} is a folder. Name a file, such as prompts.safetensors.")
+    contenders = [TRAINER_REGISTRY.get(name).__name__ for name in ([trainer] if trainer else CANDIDATES)]
     job = _Job(given, names or {}, path and path.with_name(f".{path.name}.fit"), say)
     train, val, test = job.splits
     kept, held = (train, val) if val else hold_out(train, HELD_OUT, seed)
     if not held:
-        raise UserError(
-            f"Every class of {source} has one image, so none can be held out. One class at least needs two."
-        )
+        raise UserError(f"Every class of {source} has one image, so none can be held out. Add a second to one.")
 
-    contenders = [TRAINER_REGISTRY.get(name).__name__ for name in ([trainer] if trainer else CANDIDATES)]
     trials = {name: job.train(name, Splits(kept, held, [])) for name in contenders}
     said = {name: job.predictions(own, "val") for name, (own, _) in trials.items()}
     candidates = {name: _score([item.label for item in held], own) for name, own in said.items()}
@@ -148,20 +146,10 @@ def fit(
     labels, truth = final.dataset.labels, [item.label for item in images.items]
     own = job.predictions(final, "test") if test else said[best]
     plain = scoring.zero_shot_predictions(final, images).tolist()
-    return Fit(
-        best,
-        candidates,
-        "test" if test else "held-out",
-        _score(truth, own),
-        _score(truth, plain),
-        _per_class(labels, truth, own, plain),
-        [
-            (i.impath, labels[i.label], labels[guess])
-            for i, guess in zip(images.items, own, strict=True)
-            if guess != i.label
-        ],
-        prompts,
-    )
+    said_of = zip(images.items, own, strict=True)
+    mistakes = [(item.impath, labels[item.label], labels[guess]) for item, guess in said_of if guess != item.label]
+    scores = _score(truth, own), _score(truth, plain), _per_class(labels, truth, own, plain)
+    return Fit(best, candidates, "test" if test else "held-out", *scores, mistakes, prompts)
 
 
 class _Job:

@@ -56,7 +56,7 @@ def begin(runs: Sequence[Run], output: str) -> None:
 def state_of(run: Run) -> str:
     """What `perform` would find, without reading any data."""
     folder, trainer = RunFolder(run.folder), TRAINER_REGISTRY.get(run.cfg.TRAINER.NAME)
-    wanted = {"settings": by_content(training_settings(run.cfg)), "code": trainer.code()}
+    wanted = {"settings": by_content(training_settings(run.cfg)), "code": trainer.code}
     if differences := folder.differences(wanted):
         return f"out of date: {'; '.join(differences)}"
     state = folder.state()

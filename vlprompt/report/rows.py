@@ -23,14 +23,14 @@ class Row(NamedTuple):
 
     @property
     def as_published(self) -> bool:
-        return not (self.variant or any(key != "MODEL.BACKBONE.NAME" for key, _ in self.overrides))
+        return not (self.variant or self.overrides)
 
 
 def row_of(score: Score, ignored: str = "") -> Row:
     """`ignored` is a setting that the table has as its columns."""
     results = score.results
     pretrained = tuple(results.get("pretrained_on", ()))
-    skipped = (ignored, "MODEL.INIT_WEIGHTS")
+    skipped = (ignored, "MODEL.INIT_WEIGHTS", "MODEL.BACKBONE.NAME")
     overrides = tuple((k, shown(v)) for k, v in sorted(results.get("overrides", {}).items()) if k not in skipped)
     if init := results.get("overrides", {}).get("MODEL.INIT_WEIGHTS"):
         overrides += (("INIT", results.get("init_recipe") or init),) * (ignored != "MODEL.INIT_WEIGHTS")
@@ -75,17 +75,19 @@ def shared(rows: Mapping[Row, Sequence[Score]]) -> dict[str, str]:
 
 def shared_note(rows: Mapping[Row, Sequence[Score]]) -> list[str]:
     settings = ", ".join(f"{key}={value}" for key, value in shared(rows).items())
-    return [f"All runs depart from their recipes by: {settings}."] if settings else []
+    backbones = {row.backbone for row in rows if row.backbone}
+    notes = [f"Backbone: {name}." for name in backbones if len(backbones) == 1 and name != "ViT-B/16"]
+    return notes + ([f"All runs depart from their recipes by: {settings}."] if settings else [])
 
 
 def labels(rows: Mapping[Row, Sequence[Score]]) -> dict[Row, str]:
     """The trainer's name, and then only what sets a row apart. Pretraining is always shown."""
-    hidden = {"MODEL.BACKBONE.NAME", *shared(rows)}
+    hidden = shared(rows).keys()
     by_trainer = defaultdict(list)
     for row in rows:
         by_trainer[row.trainer].append(row)
     backbones = {row.backbone for row in rows if row.backbone}
-    named = {}
+    named: dict[Row, str] = {}
     for siblings in by_trainer.values():
         values = {row: dict(row.overrides) for row in siblings}
         keys = sorted({key for own in values.values() for key in own} - hidden)
@@ -99,5 +101,6 @@ def labels(rows: Mapping[Row, Sequence[Score]]) -> dict[Row, str]:
             parts += [f"{row.shots} shots" * ("shots" in differs), row.backbone * (len(backbones) > 1)]
             parts += [f"pretrained on {' + '.join(row.pretrained_on)}" * bool(row.pretrained_on)]
             details = ", ".join(filter(None, parts))
-            named[row] = f"{row.trainer} ({details})" if details else row.trainer
+            label = f"{row.trainer} ({details})" if details else row.trainer
+            named[row] = f"{label} #{len(named) + 1}" if label in named.values() else label
     return named

@@ -1,0 +1,141 @@
+"""The command that labels images."""
+
+import argparse
+import csv
+import glob
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vlprompt.cli.arguments import BACKBONE, CLASSES, DEVICE, NAMES, PLUGIN, arg, class_names, command, flag, positive
+from vlprompt.errors import UserError
+
+if TYPE_CHECKING:
+    from vlprompt.experiments.predictor import Prediction, Predictor
+
+EVIDENCE = 3  # descriptions shown for an answer
+
+
+@command(
+    "predict",
+    arg("paths", nargs="+", metavar="[FILE] IMAGES", help="a prompt file unless zero-shot; then files, folders, globs"),
+    CLASSES,
+    NAMES,
+    arg("--format", type=str.lower, choices=("table", "csv", "json"), default="table"),
+    arg("--top-k", "-k", type=positive, default=5),
+    arg("--threshold", type=float, default=0.0, help='answer "unsure" below this probability'),
+    BACKBONE,
+    arg("--templates", help="zero-shot: a template with {}, a named set such as clip7, or a file"),
+    arg("--descriptions", metavar="FILE", help="zero-shot: a JSON file of sentences or attributes for each class"),
+    flag("--explain", "show the descriptions that support each answer"),
+    DEVICE,
+    PLUGIN,
+)
+def predict(args: argparse.Namespace) -> int:
+    """Label images."""
+    first, status = Path(args.paths[0]).expanduser(), 0
+    file, patterns = (first, args.paths[1:]) if _holds_prompts(first) else (None, args.paths)
+    if not patterns:
+        raise UserError(f"{first} is not an image or a folder of them. After a prompt file, name the images to label.")
+    predictor = _predictor(file, args)
+    show = _printer(args, predictor.labels)
+
+    def report(fault: object) -> None:
+        nonlocal status
+        print(f"vlprompt: {fault}", file=sys.stderr)
+        status = 2
+
+    images = _expanded(patterns, report)
+    for outcome in predictor.stream(images, args.top_k, args.threshold, explain=EVIDENCE if args.explain else 0):
+        if isinstance(outcome, UserError):
+            report(outcome)
+        else:
+            show(outcome)
+            sys.stdout.flush()
+    return status
+
+
+def _holds_prompts(path: Path) -> bool:
+    """Whether the first argument is meant for prompts, and not for images."""
+    from PIL import Image
+
+    from vlprompt.data.listing import is_image
+
+    if path.is_dir():
+        return (path / "prompts.safetensors").is_file()
+    if is_image(path.name) or (glob.has_magic(str(path)) and not path.exists()):
+        return False
+    try:
+        Image.open(path).close()
+    except (OSError, Image.DecompressionBombError):
+        return True
+    return False
+
+
+def _predictor(file: Path | None, args: argparse.Namespace) -> "Predictor":
+    from vlprompt.data.sentences import template_settings
+    from vlprompt.experiments.predictor import load
+    from vlprompt.files import read_json
+
+    if file and (args.templates or args.descriptions):
+        raise UserError("--templates and --descriptions are for zero-shot, with no prompt file.")
+    classes = class_names(args.classes, args.names)
+    if classes is None and args.descriptions and isinstance(described := read_json(Path(args.descriptions)), dict):
+        classes = list(described)
+    own = {**template_settings(args.templates), "DESCRIPTIONS_FILE": args.descriptions or ""}
+    settings = {} if file else {"TRAINER.ZEROSHOTCLIP": own}
+    return load(file, classes, backbone=args.backbone, device=args.device, settings=settings)
+
+
+def _printer(args: argparse.Namespace, labels: Sequence[str]) -> Callable[["Prediction"], None]:
+    from vlprompt.report.text import spreadsheet_safe
+
+    writer, width = csv.writer(sys.stdout, lineterminator="\n"), min(30, max(map(len, labels)))
+    if args.format == "csv":
+        ranks = range(1, min(args.top_k, len(labels)) + 1)
+        names = [f"{name}_{rank}" for rank in ranks for name in ("label", "probability")]
+        writer.writerow(["path", "answer", *names, *(["evidence"] if args.explain else [])])
+
+    def show(prediction: "Prediction") -> None:
+        ranked = list(zip(prediction.labels, prediction.probabilities, strict=True))
+        evidence = ["; ".join(prediction.evidence)] if args.explain else []
+        if args.format == "json":
+            print(json.dumps({key: value for key, value in asdict(prediction).items() if value != []}))
+        elif args.format == "csv":
+            cells = [cell for label, probability in ranked for cell in (label, f"{probability:.6f}")]
+            writer.writerow(map(spreadsheet_safe, [prediction.path or "", prediction.answer, *cells, *evidence]))
+        else:
+            others = ", ".join(f"{label} {probability:.1%}" for label, probability in ranked)
+            print(prediction.path, prediction.answer.ljust(width), others, *evidence, sep="  ")
+
+    return show
+
+
+def _expanded(patterns: Sequence[str], report: Callable[[str], None]) -> Iterator[Path]:
+    for pattern in patterns:
+        found = False
+        for path in _images_at(Path(pattern).expanduser()):
+            found = True
+            yield path
+        if not found:
+            report(f"There are no images at {pattern}.")
+
+
+def _images_at(pattern: Path) -> Iterator[Path]:
+    from vlprompt.data.listing import is_image
+    from vlprompt.data.own import images_under
+
+    if pattern.exists():
+        yield from images_under(pattern) if pattern.is_dir() else [pattern]
+        return
+    covered = None  # the folder last walked, whose contents `**` matches again
+    for match in sorted(map(Path, glob.glob(str(pattern), recursive=True))):  # noqa: PTH207
+        if covered and match.is_relative_to(covered):
+            continue
+        if match.is_dir():
+            yield from images_under(covered := match)
+        elif is_image(match.name):
+            yield match
