@@ -37,7 +37,7 @@ class Backbone:
         self.device = model.logit_scale.device
         self.width: int = open_clip.get_model_config(self.entry.architecture)["embed_dim"]
         self.preprocessing: dict[str, Any] = open_clip.get_model_preprocess_cfg(model)
-        self.tokenizer = _tokenizer(self.entry.architecture, model.context_length)
+        self.tokenizer = _tokenizer(self.entry.name, model.context_length)
         self.image = ImageTower(model.visual, half=half, private=private)
         self.text = TextTower(model, self.tokenizer.pad, half=half, private=private)
 
@@ -60,9 +60,10 @@ def load_backbone(name: str, device: torch.device = CPU, *, half: bool = False, 
 
 
 def _load(name: str, device: torch.device, half: bool, private: bool) -> Backbone:
-    weights = look_up(name).weights()
     with _Uninitialised():
         model = build_model(name)
+    _tokenizer(name, model.context_length)  # if it cannot work, that is found before the weights are downloaded
+    weights = look_up(name).weights()
     try:
         open_clip.load_checkpoint(model, str(weights), strict=True)
     except Exception as error:  # safetensors, pickle and torch each have their own
@@ -93,11 +94,11 @@ def build_model(name: str) -> Any:
 
 
 @cache
-def _tokenizer(architecture: str, context_length: int) -> Tokenizer:
+def _tokenizer(name: str, context_length: int) -> Tokenizer:
     try:
-        return Tokenizer(open_clip.get_tokenizer(architecture), context_length)
+        return Tokenizer(look_up(name).tokenizer(), context_length)
     except ImportError:
-        raise UserError(f"The tokenizer of {architecture} needs the extra: pip install '.[siglip]'.") from None
+        raise UserError(f"The tokenizer of {name} needs the extra: pip install '.[siglip]'.") from None
 
 
 class _Uninitialised(TorchFunctionMode):

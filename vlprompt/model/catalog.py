@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import open_clip
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from open_clip.constants import HF_SAFE_WEIGHTS_NAME
 from open_clip.pretrained import download_pretrained, download_pretrained_from_hf
+from open_clip.tokenizer import HFTokenizer
 
 from vlprompt.errors import UserError, one_line, suggest
 
 CONFIG_FILE = "open_clip_config.json"
+TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "vocab.*", "merges.txt", "*.model"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,28 @@ class Entry:
             repository and try_to_load_from_cache(repository, filename or HF_SAFE_WEIGHTS_NAME)
         )
         return Path(found) if found and isinstance(found, str) else None
+
+    def tokenizer(self) -> Any:
+        """open_clip's. One that is on the hub is read from disk, so that it works offline once fetched."""
+        text = open_clip.get_model_config(self.architecture)["text_cfg"]
+        if not text.get("hf_tokenizer_name") or self.name.startswith("local-dir:"):
+            return open_clip.get_tokenizer(self.architecture)
+        repository = text["hf_tokenizer_name"]
+        cached = try_to_load_from_cache(repository, "tokenizer.json")
+        try:
+            folder = (
+                Path(cached).parent
+                if isinstance(cached, str)
+                else snapshot_download(repository, allow_patterns=TOKENIZER_FILES)
+            )
+        except Exception as error:
+            raise _unavailable(f"The tokenizer {repository}", error) from None
+        options = {
+            "tokenizer_mode": text.get("tokenizer_mode"),
+            **text.get("tokenizer_kwargs", {}),
+            "trust_remote_code": False,
+        }
+        return HFTokenizer(str(folder), text.get("context_length", 77), **options)
 
     def weights(self) -> Path:
         """The weights' file. The network is asked only if it is not on disk."""
