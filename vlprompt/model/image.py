@@ -1,6 +1,5 @@
 """The image tower."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,13 +9,15 @@ from torch import Tensor
 
 from vlprompt.errors import UserError
 from vlprompt.model.layers import attention, run_layers
-from vlprompt.model.prompts import QKV, Prompts
-from vlprompt.model.tower import Callback, Tower
+from vlprompt.model.prompts import Prompts, by_layer
+from vlprompt.model.tower import Callback, Job, RowBudget, Tower
 
 ROWS_OF_OTHER_TOWERS = 256  # what an image counts for in the row budget where the tower is not open_clip's ViT
 
 
 class ImageTower(Tower):
+    cpu_budget = RowBudget(2560, 8192)
+
     def __init__(self, visual: Any, *, half: bool, private: bool) -> None:
         # Any pooling but the class token's would take the prompts' rows in.
         self.promptable = type(visual) is VisionTransformer and visual.pool_type == "tok" and visual.attn_pool is None
@@ -37,10 +38,11 @@ class ImageTower(Tower):
 
     def __call__(self, images: Tensor, prompts: Prompts | None = None) -> Tensor:
         """Features [B, E], not normalised, of normalised images [B, 3, height, width]."""
+        tensors = [] if prompts is None else [prompts.input.to(self.dtype), *prompts.deep_tensors(self.dtype)]
         if torch.compiler.is_exporting():  # chunks would fix the batch size
-            return self._encode(images, prompts)
+            return self._encode(images, *tensors)
         chunks = images.to(self.dtype).chunk(-(-len(images) * self.rows // self.budget.chunk))
-        return torch.cat(self.bounded([(len(c) * self.rows, partial(self._encode, c, prompts)) for c in chunks]))
+        return torch.cat(self.bounded([Job(len(part) * self.rows, self._encode, [part, *tensors]) for part in chunks]))
 
     def plain(self, images: Tensor, callback: Callback | None = None) -> Tensor:
         """Every row's output [B, N, W], the class token's first. `read` turns rows into features."""
@@ -49,13 +51,10 @@ class ImageTower(Tower):
     def read(self, rows: Tensor) -> Tensor:
         return (self.visual.ln_post(rows) @ self.visual.proj).float()
 
-    def _encode(self, images: Tensor, prompts: Prompts | None) -> Tensor:
+    def _encode(self, images: Tensor, *prompts: Tensor) -> Tensor:
         if not self.promptable:
             return self.visual(images).float()
-        layers = []
-        if prompts is not None:
-            first = self.visual.ln_pre(prompts.input.to(self.dtype))
-            layers = [QKV(first, first, first), *prompts.layers(self.dtype)]
+        layers = by_layer(self.visual.ln_pre(prompts[0]), prompts[1:]) if prompts else []
         x = self._embed(images)
         if self.fast:  # attention ignores order, so prompts can stand first where the papers have them last
             return self.read(run_layers(self.blocks, x, layers, _attend, self.class_row)[:, 0])

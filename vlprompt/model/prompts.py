@@ -1,6 +1,6 @@
 """The value that tells a tower what its prompts are, and the parameters that most methods make it from."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,10 +24,15 @@ class Prompts(NamedTuple):
     input: Tensor
     deep: Iterable[Tensor | QKV] = ()
 
-    def layers(self, dtype: torch.dtype) -> list[QKV]:
-        """The deep prompts in one form."""
+    def deep_tensors(self, dtype: torch.dtype) -> list[Tensor]:
+        """The query, key and value prompts of each deep layer in turn."""
         triples = (layer if isinstance(layer, QKV) else (layer,) * 3 for layer in self.deep)
-        return [QKV(*(part.to(dtype) for part in triple)) for triple in triples]
+        return [part.to(dtype) for triple in triples for part in triple]
+
+
+def by_layer(first: Tensor, deep: Sequence[Tensor]) -> list[QKV]:
+    """Every prompted layer's prompts, from the input layer's rows and `deep_tensors`."""
+    return [QKV(first, first, first), *(QKV(*deep[i : i + 3]) for i in range(0, len(deep), 3))]
 
 
 def random_prompts(*shape: int) -> Tensor:

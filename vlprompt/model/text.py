@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from vlprompt.model.layers import run_layers
-from vlprompt.model.prompts import QKV, Prompts
+from vlprompt.model.prompts import Prompts, by_layer
 from vlprompt.model.tokens import Text
-from vlprompt.model.tower import Callback, Tower
+from vlprompt.model.tower import Callback, Job, RowBudget, Tower
 from vlprompt.model.tree import Forest, Tree, plant
 
 
 class TextTower(Tower):
+    cpu_budget = RowBudget(2560, 2560)  # a step at 1,000 classes then fits in 3 GB
+
     def __init__(self, model: Any, pad: int, *, half: bool, private: bool) -> None:
         self.stock = stock = getattr(model, "text", model)
         super().__init__(stock.transformer.resblocks, stock.positional_embedding, half=half, private=private)
@@ -30,7 +32,9 @@ class TextTower(Tower):
         inputs = torch.empty(0, self.width, device=self.device) if prompts is None else prompts.input
         groups = (inputs if inputs.dim() == 3 else inputs[None]).to(self.dtype)
         if self.fast:
-            features = self._through_trees(text, groups, prompts.layers(self.dtype) if prompts is not None else [])
+            features = self._through_trees(
+                text, groups, prompts.deep_tensors(self.dtype) if prompts is not None else []
+            )
         else:
             features = torch.stack([self._through_padding(text, group) for group in groups])
         return features if inputs.dim() == 3 else features[0]
@@ -72,21 +76,20 @@ class TextTower(Tower):
             count = -(-len(text.tokens) * rows // self.budget.chunk)
             text.memo["parts"] = [text.select(part) for part in np.array_split(np.arange(len(text.tokens)), count)]
 
-        def encode(part: Text) -> Tensor:
+        def encode(part: Text, inputs: Tensor) -> Tensor:
             return self.read(part, self.plain(part, inputs=inputs))
 
-        return torch.cat(
-            self.bounded([(len(part.tokens) * rows, partial(encode, part)) for part in text.memo["parts"]])
-        )
+        jobs = [Job(len(part.tokens) * rows, partial(encode, part), [inputs]) for part in text.memo["parts"]]
+        return torch.cat(self.bounded(jobs))
 
-    def _through_trees(self, text: Text, groups: Tensor, deep: list[QKV]) -> Tensor:
-        lead = deep[0].query.shape[-2] if deep else 0
+    def _through_trees(self, text: Text, groups: Tensor, deep: list[Tensor]) -> Tensor:
+        lead = deep[0].shape[-2] if deep else 0
         if lead not in text.memo:
             text.memo[lead] = plant(text, lead, self.budget.chunk, self.device, self.dtype)
         forest: Forest = text.memo[lead]
         parts = groups.split(max(1, self.budget.chunk // forest.trees[0].size))
         jobs = [
-            (len(part) * tree.size, partial(self._through_tree, tree, part, deep, lead))
+            Job(len(part) * tree.size, partial(self._through_tree, tree, lead), [part, *deep])
             for part in parts
             for tree in forest.trees
         ]
@@ -94,10 +97,10 @@ class TextTower(Tower):
         features = torch.cat([torch.cat(outputs[i : i + count], dim=1) for i in range(0, len(outputs), count)])
         return features.index_select(1, forest.order)
 
-    def _through_tree(self, tree: Tree, groups: Tensor, deep: list[QKV], lead: int) -> Tensor:
+    def _through_tree(self, tree: Tree, lead: int, groups: Tensor, *deep: Tensor) -> Tensor:
         x = self.stock.token_embedding(tree.tokens).expand(len(groups), -1, -1)
         x = x.index_copy(1, tree.slot_rows, groups.index_select(1, tree.slots))
         x = x + self.stock.positional_embedding.index_select(0, tree.positions)
         first, x = x.split([lead, tree.size - lead], dim=1)
-        layers = [QKV(first, first, first), *deep] if deep else []
+        layers = by_layer(first, deep) if deep else []
         return self._project(run_layers(self.blocks, x, layers, tree.attend, tree.readout))

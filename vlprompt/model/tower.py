@@ -1,7 +1,7 @@
 """What the two towers share: their layers, the plain path through them, and bounded memory."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from open_clip.transformer import ResidualAttentionBlock
@@ -12,11 +12,35 @@ from vlprompt.errors import UserError
 from vlprompt.model.layers import Block
 
 Callback = Callable[[int, Tensor], Tensor]  # (layer counted from 0, its input [batch, N, W]) to the input it gets
+PLAIN_ROWS_KEPT = 8192
 
 
 class RowBudget(NamedTuple):
     chunk: int  # token rows computed at once: on a CPU, few enough to stay in its cache
     kept: int  # token rows whose activations are kept for the backward pass; the rest are computed twice
+
+
+class Job(NamedTuple):
+    rows: int
+    function: Callable[..., Tensor]
+    tensors: Sequence[Tensor]  # its arguments: all that it reads and that may need a gradient
+
+
+class _Recomputed(torch.autograd.Function):
+    """Unlike `checkpoint` it builds no graph going forward, whose small nodes would fragment the freed memory."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        ctx.function = function
+        ctx.save_for_backward(*tensors)
+        return function(*(tensor.detach() for tensor in tensors))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in ctx.saved_tensors]
+        with torch.enable_grad():
+            ctx.function(*tensors).backward(gradient)
+        return None, *(tensor.grad for tensor in tensors)
 
 
 class Tower:
@@ -25,12 +49,15 @@ class Tower:
     private: the weights belong to one method, which may train or wrap them, so only the plain path is exact.
     """
 
+    cpu_budget: RowBudget
+
     def __init__(self, blocks: Sequence[Block], weight: Tensor, *, half: bool, private: bool) -> None:
         self.blocks, self.depth = list(blocks), len(blocks)
         self.device, self.dtype = weight.device, weight.dtype
         self.autocast = half and private  # trainable weights stay in fp32
+        self.private = private
         self.fast = not private and all(type(block) is ResidualAttentionBlock for block in blocks)
-        self.budget = RowBudget(2560, 8192) if self.device.type == "cpu" else RowBudget(32768, 65536)
+        self.budget = self.cpu_budget if self.device.type == "cpu" else RowBudget(32768, 65536)
 
     def check_depth(self, depth: int, setting: str) -> None:
         if not 1 <= depth <= self.depth:
@@ -38,21 +65,25 @@ class Tower:
         if depth > 1 and not self.fast:
             raise UserError(f"{setting} must be 1: deep prompts need CLIP's standard layers, and causal text.")
 
-    def bounded(self, jobs: Sequence[tuple[int, Callable[[], Tensor]]]) -> list[Tensor]:
+    def bounded(self, jobs: Sequence[Job]) -> list[Tensor]:
         """
-        Runs jobs of (rows, function). Past the budget a job keeps only its result, and the backward pass
-        runs it again: memory stays flat and the gradients are the same.
+        Past the budget a job keeps only its result, and the backward pass runs it again: memory stays flat and
+        the gradients are the same.
         """
-        outputs, left = [], sum(rows for rows, _ in jobs)
-        for rows, job in jobs:
-            keep = left <= self.budget.kept or not torch.is_grad_enabled()
-            outputs.append(job() if keep else checkpoint(job, use_reentrant=False))
+        outputs, left = [], sum(job.rows for job in jobs)
+        for rows, function, tensors in jobs:
+            if left <= self.budget.kept or not torch.is_grad_enabled():
+                outputs.append(function(*tensors))
+            elif self.private:  # its weights need gradients too
+                outputs.append(checkpoint(function, *tensors, use_reentrant=False))
+            else:
+                outputs.append(_Recomputed.apply(function, *tensors))
             left -= rows
         return outputs
 
     def plain_layers(self, x: Tensor, callback: Callback | None, *, causal: bool) -> Tensor:
         """Every row through open_clip's own layers. Past the budget only each layer's input is kept."""
-        recompute = torch.is_grad_enabled() and x.shape[0] * x.shape[1] > self.budget.kept
+        recompute = torch.is_grad_enabled() and x.shape[0] * x.shape[1] > max(self.budget.kept, PLAIN_ROWS_KEPT)
         with torch.autocast(self.device.type, torch.float16, enabled=self.autocast):
             for i, block in enumerate(self.blocks):
                 x = callback(i, x).to(x.dtype) if callback else x
