@@ -6,6 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
+import open_clip
 import pytest
 import torch
 from helpers import NAMES, assert_identical, assert_near, write_image, write_split_dataset
@@ -70,6 +71,8 @@ def test_a_base_to_new_run(command):
     assert re.search(rf"base +new +H\n.*\nzero-shot .*\nRPP +{base:.2f} +{new:.2f} +{h:.2f}", printed)
     assert (results["format_version"], results["counts"], results["init"]) == (1, {"base": 15, "new": 15}, "phrase")
     assert [path.split("/")[0] for path in results["train_images"]] == ["c0", "c0", "c1", "c1", "c2", "c2"]
+    preprocessing = json.loads(tensor_file.read(folder / "prompts.safetensors")[1]["preprocessing"])
+    assert (preprocessing["interpolation"], preprocessing["mean"]) == ("bicubic", list(open_clip.OPENAI_DATASET_MEAN))
     assert "libjpeg" in results["versions"]["jpeg_decoder"]
     events = EventAccumulator(str(folder / "tensorboard")).Reload()
     assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(results["train_loss"])

@@ -32,9 +32,8 @@ class TextTower(Tower):
         inputs = torch.empty(0, self.width, device=self.device) if prompts is None else prompts.input
         groups = (inputs if inputs.dim() == 3 else inputs[None]).to(self.dtype)
         if self.fast:
-            features = self._through_trees(
-                text, groups, prompts.deep_tensors(self.dtype) if prompts is not None else []
-            )
+            deep = [] if prompts is None else prompts.deep_tensors(self.dtype)
+            features = self._through_trees(text, groups, deep)
         else:
             features = torch.stack([self._through_padding(text, group) for group in groups])
         return features if inputs.dim() == 3 else features[0]

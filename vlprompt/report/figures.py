@@ -49,6 +49,7 @@ def _of_tables(tables: Sequence[Table]) -> Iterator[tuple[str, Figure]]:
         means = {label: own for label, own in means.items() if not np.isnan(own).all()}
         if means and table.kind == "base2new":
             figure, axes = _axes(table.title, "Base accuracy (%)", "New accuracy (%)")
+            axes.margins(0.15)
             for i, (label, own) in enumerate(means.items()):
                 axes.plot(own[0], own[1], MARKERS[i % len(MARKERS)], markersize=8, label=label)
         elif means and table.kind in ("fewshot", "sweep"):
@@ -82,6 +83,7 @@ def _gains(tables: Sequence[Table]) -> Iterator[tuple[str, Figure]]:
         for i, (label, own) in enumerate(sorted(by_label.items())):
             axes.bar([datasets.index(name) - 0.4 + (i + 0.5) * width for name in own], own.values(), width, label=label)
         axes.set_xticks(range(len(datasets)), datasets, rotation=30, ha="right")
+        axes.set_xlim(-1, len(datasets))
         axes.axhline(0, color="black", linewidth=0.8)
         _legend(axes)
         yield f"gains-{column}-{scoring}", figure
@@ -141,7 +143,7 @@ def _classes(runs: Sequence[Score], title: str) -> Figure | None:
     left.set(xlabel=f"Accuracy (%), lowest {len(worst)} of {len(totals)} classes", xlim=(0, 100))
     other.barh(range(len(pairs)), [count for _, count in pairs], color="C3")
     other.set_yticks(range(len(pairs)), [name for name, _ in pairs])
-    other.set(xlabel="Most confused: images, over seeds")
+    other.set(xlabel="Images confused", visible=bool(pairs))
     for axes in (left, other):
         axes.invert_yaxis()
     return figure
