@@ -46,17 +46,16 @@ def exact_loss() -> Iterator[dict[str, Any]]:
 
 
 def templates() -> Iterator[dict[str, Any]]:
-    """80 templates x 1,000 classes with an empty cache. Padded sentences all cost the same, so 200 are timed."""
-    clip, classes = backbone(), Classes(tuple(IMAGENET_CLASSNAMES))
+    """
+    80 templates with an empty cache, scaled to 1,000 classes. Ours are encoded 128 classes at a time, so every fourth
+    class is timed; padded sentences all cost the same, so 200 are.
+    """
+    clip, classes = backbone(), Classes(tuple(IMAGENET_CLASSNAMES[::4]))
     sentences = classes.fill(named_templates("clip80", classes))
     clip.key = "random weights"
     with tempfile.TemporaryDirectory() as os.environ["VLPROMPT_CACHE"]:
         ours = timed(lambda: ensemble(clip, sentences), budget=0)
     tokens = clip.tokenizer.stock([own[0] for own in sentences[:200]]).to(clip.device)
     padded = timed(lambda: [clip.model.encode_text(part) for part in tokens.split(50)]).seconds * 80_000 / 200
-    yield {
-        "Ours s": ours.seconds,
-        "Padded s, extrapolated": padded,
-        "x": padded / ours.seconds,
-        "Peak GB": ours.peak_gb,
-    }
+    seconds = 4 * ours.seconds
+    yield {"Ours s, scaled": seconds, "Padded s, scaled": padded, "x": padded / seconds, "Peak GB": ours.peak_gb}

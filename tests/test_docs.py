@@ -11,6 +11,7 @@ import re
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -69,7 +70,7 @@ def test_examples(page, small_world, command, monkeypatch):
     for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
         if named := re.match(r"# ([\w/]+\.\w+)\n", block):
             Path(named[1]).write_text(block if language in ("python", "yaml") else block[named.end() :])
-        elif language == "python" and ("dassl" not in block or "dassl" in sys.modules):
+        elif language == "python" and ("dassl" not in block or find_spec("dassl")):
             exec(block, {})
         elif language in ("bash", "sh"):
             for words in filter(None, map(arguments, block.replace("\\\n", " ").splitlines())):
