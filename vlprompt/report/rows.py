@@ -96,7 +96,11 @@ def labels(rows: Mapping[Row, Sequence[Score]]) -> dict[Row, str]:
             differs = {name for name in ("recipe", "code", "shots") if len({getattr(s, name) for s in siblings}) > 1}
             parts = [row.recipe * ("recipe" in differs), row.variant]
             own = {key: shown(value) for key, value in settings.items() if key in keys} | values[row]
-            parts += [f"{re.sub(r'^TRAINER[.][^.]+[.]', '', key)}={own[key]}" for key in keys if key in own]
+            parts += [
+                f"{re.sub(r'^TRAINER[.][^.]+[.]', '', key)}={own[key]}"
+                for key in keys
+                if own.get(key) or key in values[row]
+            ]
             parts += [row.tag, f"code {row.code[:7]}" * ("code" in differs and bool(row.code))]
             parts += [f"{row.shots} shots" * ("shots" in differs), row.backbone * (len(backbones) > 1)]
             parts += [f"pretrained on {' + '.join(row.pretrained_on)}" * bool(row.pretrained_on)]
