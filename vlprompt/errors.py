@@ -1,5 +1,6 @@
 """The one exception for faults that a user can cause, and help in wording it."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
@@ -19,6 +20,11 @@ def some(names: Sequence[object], most: int = 5) -> str:
     """The first few of `names`, and how many more there are."""
     shown = ", ".join(map(str, names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def command_line(*words: object) -> str:
+    """A call of vlprompt that can be pasted into a shell, whatever the paths in it."""
+    return f"`{shlex.join(['vlprompt', *map(str, words)])}`"
 
 
 def one_line(error: BaseException) -> str:

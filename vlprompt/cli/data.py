@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vlprompt.cli.arguments import PLUGIN, ROOT, arg, command
-from vlprompt.errors import UserError, some
+from vlprompt.errors import UserError, command_line, some
 
 if TYPE_CHECKING:
     from vlprompt.data.base import DatasetBase
@@ -41,7 +41,7 @@ def data(args: argparse.Namespace) -> int:
     if args.action == "check":
         datasets = datasets or [cls for cls in DATASET_REGISTRY if cls.folder and (root / cls.folder).exists()]
     if not datasets:
-        raise UserError(f"Name a dataset, or `all`. `vlprompt data list --root {args.root}` shows them.")
+        raise UserError(f"Name a dataset, or `all`. {command_line('data', 'list', '--root', args.root)} shows them.")
     if args.action == "download":
         print("\n".join(map(describe, datasets)), flush=True)
     status = 0

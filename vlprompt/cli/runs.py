@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from vlprompt.cli.arguments import BACKBONE, OUTPUT, PAIRS, PLUGIN, ROOT, arg, command, flag, numbers, positive, words
-from vlprompt.errors import UserError
+from vlprompt.errors import UserError, command_line
 
 if TYPE_CHECKING:
     from vlprompt.experiments.grid import Outcome
@@ -108,9 +108,8 @@ def run(args: argparse.Namespace) -> int:
         )
         runs = [planned for planned in runs if not grid.is_settled(planned)]
         jobs = slurm.submit(runs, args.output, cluster, args.force) if runs else []
-        print(
-            f"Submitted {len(runs)} runs in {len(jobs)} jobs. `vlprompt status {args.output}` shows how far they are."
-        )
+        status = command_line("status", args.output)
+        print(f"Submitted {len(runs)} runs in {len(jobs)} jobs. {status} shows how far they are.")
         return 0
     return _conclude(
         grid.perform_on_gpus(runs, args.gpus, args.force) if args.gpus else grid.perform_all(runs, args.force)

@@ -15,7 +15,7 @@ from vlprompt.classes import Classes
 from vlprompt.data import sampling
 from vlprompt.data.sources import Part
 from vlprompt.data.tables import read_renames
-from vlprompt.errors import UserError, some
+from vlprompt.errors import UserError, command_line, some
 
 MAX_CLASSES = 100_000
 BENCHMARKS = (
@@ -139,8 +139,9 @@ class DatasetBase:
         return f"images under {self.image_dir}"
 
     def how_to_get(self) -> str:
-        command = f"Get it with `vlprompt data download {self.key} --root {self.cfg.DATASET.ROOT}`, or set"
-        return f"{command if self.parts else 'Set'} DATA or --root to the folder that holds {self.folder or 'it'}."
+        download = command_line("data", "download", self.key, "--root", self.cfg.DATASET.ROOT)
+        start = f"Get it with {download}, or set" if self.parts else "Set"
+        return f"{start} DATA or --root to the folder that holds {self.folder or 'it'}."
 
     def _class_names(self, splits: Splits) -> dict[int, str]:
         names = {item.label: item.classname for items in splits for item in items}

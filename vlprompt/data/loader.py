@@ -26,6 +26,8 @@ class _Decoder(Dataset[Tensor | str]):
 def _leave_quietly(worker: int) -> None:
     """A scheduler signals every process. A worker's death by signal would break into the main one's last checkpoint."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    if hasattr(signal, "SIGUSR2"):  # Slurm's notice of a time limit, on which only the main process must requeue
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
 
 
 def load_batches(

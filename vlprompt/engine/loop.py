@@ -71,8 +71,9 @@ class Training:
             try:
                 self._steps()
             except (KeyboardInterrupt, SystemExit):
-                self._save()
-                self.say(f"Stopped after step {self.progress.step:,} of {self.total:,}. The same command goes on.")
+                with uninterrupted():  # Slurm follows its notice with SIGTERM
+                    self._save()
+                    self.say(f"Stopped after step {self.progress.step:,} of {self.total:,}. The same command goes on.")
                 raise
         if self.progress.best:
             self.final_epoch = max(self.progress.validation, key=self.progress.validation.__getitem__)
