@@ -56,6 +56,8 @@ PLUGIN = arg("--plugin", action="append", default=[], metavar="FILE", help="a fi
 PAIRS = arg("pairs", nargs="*", default=[], metavar="KEY VALUE", help="settings: see docs/configuration.md")
 BACKBONE = arg("--backbone", default="", help="ViT-B/16 by default; any open_clip NAME:TAG, NAME:FILE or hf-hub:ID")
 DEVICE = arg("--device", default="", help="default: a GPU if there is one")
+FILE = arg("-o", "--output", type=Path, required=True, metavar="FILE")
+FORCE = flag("--force", "replace FILE if it exists")
 CLASSES = arg("--classes", nargs="+", metavar="NAME", help="names, apart or with commas; or a file with one a line")
 NAMES = arg("--names", metavar="FILE", help="a CSV file of: label, the name that CLIP should read")
 

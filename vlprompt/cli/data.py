@@ -1,4 +1,4 @@
-"""Commands about datasets and the cache."""
+"""The command that lists, downloads and checks datasets."""
 
 import argparse
 import sys
@@ -76,15 +76,3 @@ def _check(dataset: "type[DatasetBase]", root: Path) -> str:
     ]:
         raise UserError(f"{dataset.key} lacks {len(missing):,} of its images in {read.image_dir}: {some(missing, 3)}.")
     return f"{dataset.key}: {read.num_classes:,} classes; " + ", ".join(f"{len(v):,} {k}" for k, v in splits.items())
-
-
-@command("cache", arg("action", choices=("show", "clear"), nargs="?", default="show"))
-def cache_command(args: argparse.Namespace) -> None:
-    """Show or clear the cache of features and listings."""
-    from vlprompt import cache
-
-    if args.action == "clear":
-        cache.trim(-1)
-    held = cache.entries()
-    size = sum(size for _, size, _ in held)
-    print(f"{cache.folder()}: {len(held):,} entries, {size / 1e9:.2f} of {cache.limit() / 1e9:g} GB")

@@ -1,4 +1,4 @@
-"""Commands about prompts: files of learned ones, and hand-written ones."""
+"""Commands that convert and inspect files of learned prompts."""
 
 import argparse
 from pathlib import Path
@@ -6,20 +6,17 @@ from pathlib import Path
 from vlprompt.cli.arguments import (
     BACKBONE,
     CLASSES,
+    FILE,
+    FORCE,
     NAMES,
     PAIRS,
     PLUGIN,
-    ROOT,
     arg,
     class_names,
     command,
-    flag,
     positive,
 )
-from vlprompt.errors import UserError, some
-
-FILE = arg("-o", "--output", type=Path, required=True, metavar="FILE")
-FORCE = flag("--force", "replace FILE if it exists")
+from vlprompt.errors import some
 
 
 @command(
@@ -101,84 +98,3 @@ def inspect(args: argparse.Namespace) -> None:
             *(f"{model.clip.tokenizer.word(t)!r} {d:.3f}" for t, d in zip(tokens, near, strict=True)),
             sep="  ",
         )
-
-
-@command(
-    "templates",
-    arg("--dataset", required=True),
-    arg("--from", dest="candidates", default="clip80", metavar="SET", help="a named set or a file (default: clip80)"),
-    arg("--split", choices=("val", "train"), default="val"),
-    arg("--shots", type=int, default=16),
-    arg("--seed", type=int, default=1),
-    arg("--most", type=positive, default=10, help="templates to choose (default: 10)"),
-    arg("-o", "--output", type=Path, metavar="FILE", help="where to write those chosen, for TEMPLATES_FILE"),
-    FORCE,
-    BACKBONE,
-    ROOT,
-    PLUGIN,
-    PAIRS,
-)
-def templates(args: argparse.Namespace) -> None:
-    """Rank templates and choose an ensemble, on training or validation images."""
-    import statistics
-
-    from tabulate import tabulate
-
-    from vlprompt import config, files
-    from vlprompt.data.sentences import chosen_templates, template_settings
-    from vlprompt.engine.settings import resolve
-    from vlprompt.engine.trainer import build_trainer
-    from vlprompt.experiments.selection import select_templates
-
-    if args.output:
-        files.refuse_to_replace(args.output, args.force)
-    settings = {
-        "TRAINER": {"NAME": "ZeroshotCLIP", "ZEROSHOTCLIP": template_settings(args.candidates)},
-        "DATASET": {"NAME": args.dataset, "ROOT": args.root, "NUM_SHOTS": args.shots},
-        "MODEL.BACKBONE.NAME": args.backbone or "ViT-B/16",
-        "SEED": args.seed,
-    }
-    trainer = build_trainer(resolve([(settings, ""), (config.pairs(args.pairs), "")]))
-    alone, chosen = select_templates(
-        trainer, chosen_templates(trainer.classes, trainer.settings), args.split, args.most
-    )
-    for table, title in ((alone, "alone"), (chosen, "chosen, with those above")):
-        print(
-            tabulate([(f"{v:.2f}", k) for k, v in table.items()], [args.split, title], disable_numparse=True),
-            end="\n\n",
-        )
-    spread = list(alone.values())
-    mean, deviation = statistics.mean(spread), statistics.pstdev(spread)
-    print(f"Alone: {min(spread):.2f} to {max(spread):.2f}, mean {mean:.2f}, standard deviation {deviation:.2f}")
-    if args.output:
-        files.write(args.output, "".join(f"{template}\n" for template in chosen))
-
-
-@command(
-    "describe",
-    CLASSES,
-    arg("--dataset", help="take the classes from this dataset"),
-    FILE,
-    arg("--url", required=True, help="of an OpenAI-compatible API, ending in /v1; a key goes in VLPROMPT_API_KEY"),
-    arg("--model", required=True),
-    arg("--kind", choices=("attributes", "sentences"), default="attributes"),
-    arg("--count", type=positive, default=8),
-    ROOT,
-    PLUGIN,
-)
-def describe(args: argparse.Namespace) -> None:
-    """Ask a language model to describe classes. Run it again to go on where it stopped."""
-    from vlprompt import config
-    from vlprompt.experiments.describing import describe
-
-    if bool(args.classes) == bool(args.dataset):
-        raise UserError("Pass either --classes or --dataset.")
-    names = list(class_names(args.classes) or ())
-    if args.dataset:
-        from vlprompt.engine.settings import dataset_settings
-        from vlprompt.registry import DATASET_REGISTRY
-
-        own = {**config.TRAINING, **config.RUNNING, **dataset_settings(args.dataset), "DATASET.ROOT": args.root}
-        names = DATASET_REGISTRY.get(own["DATASET.NAME"])(config.to_node({**own, "DATASET.NUM_SHOTS": 1})).classnames
-    asked = describe(names, args.output, args.url, args.model, args.kind, args.count)
-    print(f"{args.output} describes all {len(set(names)):,} classes; {asked:,} are new, and written by {args.model}.")

@@ -1,35 +1,11 @@
-"""Commands that learn from users' own images, and look into one."""
+"""The command that finds regions in an image."""
 
 import argparse
 import re
 from pathlib import Path
 
-from vlprompt.cli.arguments import BACKBONE, DEVICE, NAMES, PAIRS, PLUGIN, arg, command, flag, positive
+from vlprompt.cli.arguments import BACKBONE, DEVICE, arg, command, flag, positive
 from vlprompt.errors import UserError
-
-
-@command(
-    "fit",
-    arg("source", help="a folder with a folder a class, or a CSV file of paths and labels"),
-    arg("-o", "--output", required=True, metavar="FILE"),
-    arg("--trainer", help="default: the best of zero-shot, CoOp and a linear probe"),
-    BACKBONE,
-    NAMES,
-    arg("--seed", type=int, default=1),
-    flag("--force", "replace FILE if it exists"),
-    PLUGIN,
-    PAIRS,
-)
-def fit(args: argparse.Namespace) -> None:
-    """Learn from your own labelled images."""
-    from vlprompt import config, files
-    from vlprompt.experiments.fitting import fit
-
-    files.refuse_to_replace(Path(args.output), args.force)
-    settings = {"DATASET.RENAME_FILE": args.names or "", **config.pairs(args.pairs)}
-    options = {"trainer": args.trainer, "backbone": args.backbone, "seed": args.seed}
-    result = fit(args.source, args.output, **options, settings=settings, say=print)
-    print(f"\n{result}\n\nSaved {result.trainer}, trained on all but any test images, to {args.output}")
 
 
 @command(
