@@ -1,5 +1,6 @@
 """Tables and figures, from results written by hand."""
 
+import base64
 import csv
 import io
 import json
@@ -8,7 +9,9 @@ import re
 from pathlib import Path
 
 import pytest
+from helpers import assert_near, write_photos
 
+import vlprompt
 from vlprompt import files
 from vlprompt.data.base import BENCHMARKS, IMAGENET_VARIANTS
 from vlprompt.runs import record_grid
@@ -149,3 +152,31 @@ def test_seeds_from_before_and_after_an_edit_of_the_recipe_are_not_averaged(comm
         write_run({"base": 10 * seed, "new": 50}, seed=seed, settings={"SEED": seed, "OPTIM.LR": rate})
     bases = {key[3]: cell["mean"] for key, cell in cells(command).items() if key[4] == "Base"}
     assert bases == {"MaPLe (OPTIM.LR=0.1)": 15, "MaPLe (OPTIM.LR=0.2)": 30}
+
+
+def test_an_override_that_one_datasets_recipe_already_has_does_not_split_the_row(command):
+    for dataset in BENCHMARKS:
+        overrides = {} if dataset == "imagenet" else {"OPTIM.MAX_EPOCH": 50}
+        write_run({"base": 80, "new": 60}, dataset, "CoOp", settings={"OPTIM.MAX_EPOCH": 50}, overrides=overrides)
+    write_run({"base": 10, "new": 10}, "dtd", "CoOp", seed=2, settings={"OPTIM.MAX_EPOCH": 200})
+    bases = {(key[1], key[3]): cell["mean"] for key, cell in cells(command).items() if key[4] == "Base"}
+    assert bases["average", "CoOp (OPTIM.MAX_EPOCH=50)"] == bases["dtd", "CoOp (OPTIM.MAX_EPOCH=50)"] == 80
+    assert {dataset for dataset, row in bases if row != "CoOp (OPTIM.MAX_EPOCH=50)"} == {"imagenet", "dtd"}
+
+
+def test_awkward_classes_and_paths_stay_text_from_the_prompt_to_the_page(command, clip):
+    labels = sorted(["=1+1", "<script>", "50% {} {x}", 'it\'s "a"', "$a_b$"])
+    source, output = write_photos("=my 'a' \"b\" <script> 5%_{}", labels, 4).absolute(), Path(HOSTILE).absolute()
+    command.run("CoOp,ZeroshotCLIP", "--output", output, dataset=source)
+    (file,) = output.glob("**/ZeroshotCLIP/*/seed1/prompts.safetensors")
+    predictor = vlprompt.load(file, device="cpu")
+    tokens = clip.tokenizer.stock([f"a photo of a {label.replace('_', ' ')}." for label in labels])
+    assert_near(predictor.classifier.features, clip.model.encode_text(tokens, normalize=True))
+    _, *rows = csv.reader(io.StringIO(command("predict", file, source.name, "--format", "csv").out))
+    assert set(rows[0][2::2]) == {"'=1+1", *labels} - {"=1+1"}
+    assert all(row[0].startswith("'=my") for row in rows)
+    command("report", output, "-o", "page.html")
+    page = Path("page.html").read_text()
+    pictures = "".join(base64.b64decode(data).decode() for data in re.findall(r'base64,([^"]+)', page))
+    assert ("<script" in page + pictures, "&lt;script&gt;" in page, "$a_b$" in pictures) == (False, True, True)
+    assert r"5\%\_\{\}" in command("report", output, "--format", "latex").out

@@ -9,7 +9,7 @@ from importlib import resources
 
 from vlprompt.data.base import BENCHMARKS
 from vlprompt.report.collect import Score
-from vlprompt.report.rows import Row, labels, row_of, rows_of, shared_note
+from vlprompt.report.rows import Row, fill_in, labels, row_of, rows_of, shared_note
 from vlprompt.report.table import Cell, Table
 
 ZERO_SHOT = "ZeroshotCLIP"
@@ -28,11 +28,13 @@ class Board:
     def __init__(self, scores: Sequence[Score], unfinished: Sequence[Score], ignored: str = "") -> None:
         self.scoring, self.protocol = (scores or unfinished)[0].scoring, (scores or unfinished)[0].protocol
         groups: dict[Row, list[Score]] = defaultdict(list)
-        for score, row in zip(scores, rows_of(scores, ignored), strict=True):
+        rows = rows_of(scores, ignored)
+        for score, row in zip(scores, rows, strict=True):
             groups[row].append(score)
+        fill_in(groups)
         self._add_zero_shot(groups, ignored)
         # A run with no results is known only by its folders' names.
-        by_folder = {(s.trainer, s.recipe, row.shots): row for row, own in groups.items() for s in own}
+        by_folder = {(s.trainer, s.recipe, row.shots): row for row, s in zip(rows, scores, strict=True)}
         self.missing: Counter[tuple[Row, str, int]] = Counter()
         for score in unfinished:
             guess = row_of(score, ignored)

@@ -63,6 +63,24 @@ def rows_of(scores: Sequence[Score], ignored: str = "") -> list[Row]:
     ]
 
 
+def fill_in(groups: Mapping[Row, list[Score]]) -> None:
+    """
+    An override is none where a dataset's recipe has that value anyway, as with 50 epochs of CoOp on ImageNet.
+    Such a run belongs to the row with the override too.
+    """
+    families = defaultdict(list)
+    for row, own in groups.items():
+        families[row._replace(overrides=())].append((row, set(row.overrides), list(own)))
+    for family in families.values():
+        for row, overrides, own in family:
+            taken = {(score.dataset, score.shots, score.seed) for score in own}
+            for score in (score for _, fewer, others in family if fewer < overrides for score in others):
+                settings = {key: shown(value) for key, value in score.results.get("settings", {}).items()}
+                if overrides <= settings.items() and (place := (score.dataset, score.shots, score.seed)) not in taken:
+                    taken.add(place)
+                    groups[row].append(score)
+
+
 def shown(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
