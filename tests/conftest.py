@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import TEXT, VISION, Command, save_tiny_clip, write_split_dataset
 
+from vlprompt.engine.trainer import Trainer
 from vlprompt.model.backbone import load_backbone
 
 
@@ -72,3 +73,19 @@ def reference_inputs(assets):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def stop_at(monkeypatch):
+    """Makes the next training stop before a step, as Ctrl-C would."""
+    inputs = Trainer.inputs
+
+    def arm(step):
+        def stopping(self, steps):
+            monkeypatch.setattr(Trainer, "inputs", inputs)
+            yield from inputs(self, range(steps.start, step))
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(Trainer, "inputs", stopping)
+
+    return arm

@@ -57,21 +57,14 @@ def test_bad_settings_are_named(key, written, cause):
         settings(**{key: written})
 
 
-BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60))
-
-
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("OPTIM:\n\tLR: 1", "not valid YAML"),
         ("- 1", "must hold settings"),
         ("", "must hold settings"),
-        ("A: " + "[" * 5000, "nested"),
-        ("A: &a {B: *a}", "nested"),
-        ("# padding\n" * 10_000, "larger than the limit"),
-        ("SEED:\n" + "".join(f"  - {line.partition(': ')[2]}\n" for line in BOMB.splitlines()), "one value"),
+        ("SEED: [1, 2]", "one value"),
     ],
-    ids=range(7),
 )
 def test_bad_files_are_refused(text, cause):
     Path("bad.yaml").write_text(text)

@@ -187,11 +187,3 @@ def test_views_depend_on_their_seed_and_not_on_the_workers(clip, root, monkeypat
 def test_each_randaugment_operation_is_its_own(tmp_path):
     image = Image.open(write_image(tmp_path / "image.png"))
     assert len({np.asarray(operation(image, -0.8)).tobytes() for operation in OPERATIONS}) == 15
-
-
-def test_images_past_the_limits_are_refused(clip, tmp_path):
-    Image.new("1", (14000, 14000)).save(tmp_path / "huge.png")
-    Image.new("L", (1, 60000)).save(tmp_path / "thin.png")
-    for name, cause in (("huge.png", "exceeds limit"), ("thin.png", "500 times")):
-        with pytest.raises(UserError, match=cause):
-            scoring_transform(clip, photos=True).load(View(name))

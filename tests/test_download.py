@@ -14,7 +14,7 @@ from helpers import NAMES, serving, write_split_dataset
 from scipy.io import savemat
 
 from vlprompt import DATASET_REGISTRY, UserError
-from vlprompt.data import download, ilsvrc
+from vlprompt.data import archives, download, ilsvrc
 from vlprompt.data.sources import Source
 
 LAYOUTS = {
@@ -204,7 +204,7 @@ def test_the_users_own_imagenet_files_are_arranged(flat):
     )
     Path(ilsvrc.VAL).write_bytes(tarred(val, "w"))
     if flat:
-        download.extract(Path(ilsvrc.VAL), Path("images/val"))
+        archives.extract(Path(ilsvrc.VAL), Path("images/val"))
         Path(ilsvrc.VAL).unlink()
     for _ in range(2):
         ilsvrc.arrange(Path(), Path("images"))

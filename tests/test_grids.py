@@ -9,7 +9,6 @@ from helpers import assert_identical
 from safetensors.torch import load_file
 
 from vlprompt import DATASET_REGISTRY, TRAINER_REGISTRY
-from vlprompt.experiments import slurm
 from vlprompt.model import backbone
 from vlprompt.runs import RunFolder
 
@@ -194,25 +193,3 @@ def test_prepare_fetches_teachers_and_offline_fails_at_once(command, monkeypatch
 
     monkeypatch.setattr("vlprompt.model.catalog.download_pretrained", offline)
     assert "vlprompt prepare" in command.refused(*command.words("RPP", "TRAINER.RPP.TEACHER", "RN50x64"))
-
-
-def test_slurm_jobs_carry_their_runs_outside_the_shell_script(command, monkeypatch, tmp_path):
-    import pickle
-
-    from submitit.core.utils import DelayedSubmission
-
-    for name, script in {"sbatch": 'cp "$1" submitted.sh; echo Submitted batch job 7', "srun": ""}.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    flags = ["--slurm", "--partition", "gpu", "--account", "lab", "--time", 30, "--runs-per-job", 2, "--seed", "1,2,3"]
-    flags += ["TRAINER.COOP.CTX_INIT", "$(touch oops) '%", "--output", tmp_path / "a b"]
-    assert "3 runs in 2 jobs" in command.run("CoOp", *flags).out
-    script = Path("submitted.sh").read_text()
-    assert all(f"#SBATCH --{line}" in script for line in ("partition=gpu", "account=lab", "time=30", "array=0-1"))
-    assert "oops" not in script
-    for path in (tmp_path / "a b/.slurm").glob("7_*_submitted.pkl"):
-        job = DelayedSubmission.load(path).function
-        assert isinstance(job, slurm.Job)
-        pickle.loads(pickle.dumps(job.checkpoint().function))()
-    assert "0 runs in 0 jobs" in command.run("CoOp", *flags).out

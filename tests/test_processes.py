@@ -1,7 +1,6 @@
 """Real processes: killed, run side by side, started by torchrun, and started by the scripts."""
 
 import json
-import multiprocessing
 import os
 import random
 import shutil
@@ -14,32 +13,11 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from forks import finish, start, wait_for
 from helpers import CHECKOUT, LEARNERS, assert_identical, in_a_process
 from safetensors.torch import load_file
-from workers import run_command
 
 KILLS = int(os.environ.get("VLPROMPT_TEST_KILLS", "12"))
-FORKS = multiprocessing.get_context("forkserver")  # imports torch once, not once a process
-FORKS.set_forkserver_preload(["vlprompt.experiments.grid", "torch.utils.tensorboard", "timm"])
-
-
-def start(words, **environment):
-    process = FORKS.Process(target=run_command, args=([str(w) for w in words], Path.cwd(), os.environ | environment))
-    process.start()
-    return process
-
-
-def finish(process):
-    process.join(200)
-    process.kill()
-    return process.exitcode
-
-
-def wait_for(folder, pattern):
-    deadline = time.monotonic() + 120
-    while not list(folder.glob(pattern)):
-        assert time.monotonic() < deadline, f"no {pattern}"
-        time.sleep(0.005)
 
 
 def finished(output):
@@ -117,14 +95,8 @@ def assert_close_runs(actual, expected):
 def test_two_torchrun_processes_equal_one_also_after_a_kill(command, tmp_path):
     """RPP with sampled classes and several views, on a batch that two do not divide; CoCoOp on one too small to."""
     options = ["TRAINER.RPP.TEACHER", command.teacher, "TRAINER.RPP.UPDATE_CLASS_NUM", 4, "OPTIM.MAX_EPOCH", 6]
-    options += [
-        "DATALOADER.K_TRANSFORMS",
-        2,
-        "DATALOADER.TRAIN_X.BATCH_SIZE",
-        11,
-        "DATALOADER.TRAIN_X.DROP_LAST",
-        False,
-    ]
+    options += ["DATALOADER.K_TRANSFORMS", 2, "DATALOADER.TRAIN_X.BATCH_SIZE", 11]
+    options += ["DATALOADER.TRAIN_X.DROP_LAST", False]
     words = command.words("RPP,CoCoOp", *options, "TRAIN.CHECKPOINT_SECONDS", 0)
     command(*words)
 
@@ -132,14 +104,8 @@ def test_two_torchrun_processes_equal_one_also_after_a_kill(command, tmp_path):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        launcher = [
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node=2",
-            "--master-addr=127.0.0.1",
-            f"--master-port={port}",
-        ]
-        line = [sys.executable, *launcher, "-m", "vlprompt", *words, "--output", output]
+        launcher = f"-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port}"
+        line = [sys.executable, *launcher.split(), "-m", "vlprompt", *words, "--output", output]
         return subprocess.Popen(line, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, stdout=subprocess.PIPE, text=True)
 
     job = torchrun("pair")

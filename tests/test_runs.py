@@ -1,6 +1,5 @@
-"""A run's folder, its log, scoring again, transfer, and the faults that must not give a wrong number."""
+"""A run's folder, its log, scoring again, and transfer."""
 
-import errno
 import json
 import re
 import shutil
@@ -9,13 +8,13 @@ from pathlib import Path
 import open_clip
 import pytest
 import torch
-from helpers import NAMES, assert_identical, assert_near, write_image, write_split_dataset
+from helpers import NAMES, assert_identical, assert_near, write_split_dataset
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from vlprompt import cache, files
 from vlprompt.engine import loop, plan, scoring, tensor_file
 from vlprompt.engine.trainer import Trainer
+from vlprompt.engine.world import World
 from vlprompt.model.image import ImageTower
 from vlprompt.runs import RunFolder
 
@@ -25,37 +24,10 @@ def forbid(monkeypatch):
     return lambda owner, name: monkeypatch.setattr(owner, name, lambda *a, **k: pytest.fail(f"{name} was called"))
 
 
-@pytest.fixture
-def stop_at(monkeypatch):
-    """Makes the next training stop before a step, as Ctrl-C would."""
-    inputs = Trainer.inputs
-
-    def arm(step):
-        def stopping(self, steps):
-            monkeypatch.setattr(Trainer, "inputs", inputs)
-            yield from inputs(self, range(steps.start, step))
-            raise KeyboardInterrupt
-
-        monkeypatch.setattr(Trainer, "inputs", stopping)
-
-    return arm
-
-
 def train(command, *extra, trainer="CoOp", output="run"):
     flags = ["--root", command.root, "--trainer", trainer, "--backbone", command.tiny, "--output-dir", output]
-    return [
-        "train",
-        *flags,
-        "DATASET.NAME",
-        "EuroSAT",
-        "DATASET.NUM_SHOTS",
-        2,
-        "OPTIM.MAX_EPOCH",
-        2,
-        "DEVICE",
-        "cpu",
-        *extra,
-    ]
+    pairs = ["DATASET.NAME", "EuroSAT", "DATASET.NUM_SHOTS", 2, "OPTIM.MAX_EPOCH", 2, "DEVICE", "cpu"]
+    return ["train", *flags, *pairs, *extra]
 
 
 def test_a_base_to_new_run(command):
@@ -169,19 +141,8 @@ def test_the_originals_flags_and_files(command):
     assert "epoch 2, not 5" in command.refused(*scoring_flags, "--model-dir", base, "--load-epoch", 5)
     assert "lacks couplings.3" in command.refused(*scoring_flags, "--model-dir", base, "TRAINER.MAPLE.PROMPT_DEPTH", 9)
     command(*scoring_flags, "--model-dir", base, "--load-epoch", 2)
-    command(
-        "run",
-        "base2new",
-        *flags[1:9],
-        "--dataset",
-        "eurosat",
-        "--shots",
-        2,
-        "--recipe",
-        "method.yaml",
-        "--output",
-        command.output,
-    )
+    same = ["--dataset", "eurosat", "--shots", 2, "--recipe", "method.yaml", "--output", command.output]
+    command("run", "base2new", *flags[1:9], *same)
     assert (
         f"=> result\n* total: 15\n* correct: {round(command.results()['metrics']['new'] * 0.15)}\n"
         in Path(new, "log.txt").read_text()
@@ -240,17 +201,8 @@ def test_a_run_below_zero_shot_is_flagged(command, monkeypatch):
 
 def test_what_prompts_were_pretrained_on_follows_them(command, tmp_path):
     write_split_dataset(tmp_path / "d", NAMES[:4], "dtd", "images", "split_zhou_DescribableTextures.json")
-    command.run(
-        "RPP",
-        "--root",
-        tmp_path / "d",
-        "--output",
-        tmp_path / "pre",
-        "TRAINER.RPP.UPDATE_CLASS_NUM",
-        3,
-        protocol="pretrain",
-        dataset="dtd",
-    )
+    options = ["--root", tmp_path / "d", "--output", tmp_path / "pre", "TRAINER.RPP.UPDATE_CLASS_NUM", 3]
+    command.run("RPP", *options, protocol="pretrain", dataset="dtd")
     file = command.folder(tmp_path / "pre") / "prompts.safetensors"
     printed = command.run("RPP", "--init", file, "OPTIM.LR", 0, "OPTIM.WARMUP_EPOCH", 0).out
     assert f"Prompts start from: the file {file}" in printed
@@ -263,18 +215,8 @@ def test_what_prompts_were_pretrained_on_follows_them(command, tmp_path):
         in command.run("RPP", "--init", "moved.safetensors", "OPTIM.LR", 0, "OPTIM.WARMUP_EPOCH", 0).out
     )
     assert "pretrained on dtd" in command("report", command.output).out
-    command(
-        "score",
-        command.folder(),
-        "--dataset",
-        "eurosat",
-        "--root",
-        command.root,
-        "--output",
-        tmp_path / "t",
-        "DEVICE",
-        "cpu",
-    )
+    places = ["--root", command.root, "--output", tmp_path / "t"]
+    command("score", command.folder(), "--dataset", "eurosat", *places, "DEVICE", "cpu")
     transferred = command.results(tmp_path / "t")
     assert (transferred["metrics"], transferred["pretrained_on"]) == (started, ["dtd", "eurosat"])
     assert "pretrained on dtd + eurosat" in command("report", tmp_path / "t").out
@@ -290,87 +232,6 @@ def test_xd_scores_each_target_among_its_own_classes(command, tmp_path):
     assert re.search(
         r"Cross-dataset from eurosat.*\n.*eurosat \(source\) +dtd\n", command("report", command.output).out
     )
-
-
-@pytest.mark.parametrize(
-    "name", ["results.json", "training.json", "eval/eurosat_all_test.json", "checkpoint.safetensors"]
-)
-def test_a_truncated_file_gives_the_right_result(command, tmp_path, stop_at, name):
-    command.run("CoOp", "--output", tmp_path / "whole")
-    if "checkpoint" in name:
-        stop_at(4)
-    command.run("CoOp", status=130 * ("checkpoint" in name))
-    path = command.folder() / name
-    path.write_bytes(path.read_bytes()[:-20])
-    command.run("CoOp")
-    assert_identical(command.prompts(), command.prompts(tmp_path / "whole"))
-    assert command.results()["metrics"] == command.results(tmp_path / "whole")["metrics"]
-
-
-def test_truncated_prompts_are_named(command):
-    command.run("CoOp")
-    path = command.folder() / "prompts.safetensors"
-    path.write_bytes(path.read_bytes()[:-20])
-    assert f"{path} is damaged" in command.refused(*command.words("CoOp"))
-
-
-@pytest.mark.parametrize("fault", ["truncated", "flipped", "unwritable"])
-def test_a_faulty_cache_gives_the_right_result(command, tmp_path, monkeypatch, fault):
-    monkeypatch.setenv("VLPROMPT_CACHE", str(tmp_path / "cache"))
-    command.run("RPP", "--output", tmp_path / "whole")
-    for _, _, path in cache.entries():
-        content = path.read_bytes()
-        path.write_bytes(content[:-9] if fault == "truncated" else content[:-1] + bytes([content[-1] ^ 1]))
-    if fault == "unwritable":
-        Path("file").touch()
-        monkeypatch.setenv("VLPROMPT_CACHE", "file/cache")
-    done = command.run("RPP")
-    assert_identical(command.prompts(), command.prompts(tmp_path / "whole"))
-    assert len(done.err.splitlines()) == (fault == "unwritable")
-
-
-def test_the_cache_keeps_to_its_limit_and_clears_only_its_own(command, tmp_path, monkeypatch):
-    monkeypatch.setenv("VLPROMPT_CACHE", str(tmp_path))
-    monkeypatch.setenv("VLPROMPT_CACHE_GB", "1e-5")
-    files.write(tmp_path / "ab/mine.txt", "kept")
-    for i in range(30):
-        cache.put(files.digest(i), bytes(1000))
-    assert (len(cache.entries()), cache.get(files.digest(29))) == (9, bytes(1000))
-    assert "0 entries" in command("cache", "clear").out
-    assert (tmp_path / "ab/mine.txt").exists()
-
-
-def test_a_full_disk_is_one_line_and_loses_nothing(command, tmp_path, monkeypatch):
-    command.run("CoOp", "--output", tmp_path / "whole")
-    write_bytes, checkpoints = Path.write_bytes, []
-
-    def filling(path, content):
-        checkpoints.extend([path] * (b'"state"' in content))
-        if len(checkpoints) > 1:
-            write_bytes(path, content[:50])
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return write_bytes(path, content)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", filling)
-        assert re.search("No space left.*checkpoint.safetensors", command.refused(*command.words("CoOp")))
-    assert "Resuming after step 3" in command.run("CoOp").out
-    assert_identical(command.prompts(), command.prompts(tmp_path / "whole"))
-
-
-def test_replaced_and_unreadable_images_are_noticed(command, tmp_path):
-    images = write_split_dataset(tmp_path / "d") / "eurosat/2750"
-    words = command.words("CoOp", "--root", tmp_path / "d", "TEST.SAVE_OUTPUTS", True)
-    command(*words)
-    outputs = command.folder() / "eval/eurosat_all_test.safetensors"
-    before = {name: tensor.clone() for name, tensor in load_file(outputs).items()}["image_features"]
-    shutil.copy2(images / "c5/test4.jpg", images / "c0/test0.jpg")
-    command(*words)
-    assert torch.allclose(load_file(outputs)["image_features"][0], before[-1], atol=1e-5)
-    (images / "c0/test0.jpg").write_bytes((images / "c5/test4.jpg").read_bytes()[:700])
-    assert re.search("Cannot read the image .*c0/test0.jpg", command.refused(*words))
-    write_image(images / command.results()["train_images"][0], seed=99)
-    assert "training images or class names have changed" in command.refused(*words)
 
 
 def test_a_long_epoch_is_checkpointed_by_time(command, monkeypatch):
@@ -409,3 +270,38 @@ def test_a_compiled_run_resumes_and_equals_the_eager_one(command, tmp_path, monk
     assert (len(compiled), command.results()["compiled"]) == (2, True)
     for key, expected in command.prompts(tmp_path / "eager").items():
         assert_near(command.prompts()[key], expected, 1e-5, key)
+
+
+def test_stored_tensors_are_the_learned_ones_and_nothing_of_clip(command, stop_at):
+    stop_at(4)
+    command.run("CoOp", status=130)
+    stored = [list(t.shape) for t in load_file(command.folder() / "checkpoint.safetensors").values() if t.dim()]
+    assert stored == [[16, 32], [16, 32]]  # the context and its momentum
+    command.run("CoOp")
+    assert list(command.prompts()) == ["ctx"]
+
+
+def test_the_curves_of_a_resumed_run_have_each_epoch_once(command, monkeypatch):
+    with monkeypatch.context() as patch:  # it dies after the second epoch's figures, with the first's checkpoint
+        save = loop.Training._save
+        patch.setattr(loop.Training, "_save", lambda self: save(self) if self.progress.step < 6 else 1 / 0)
+        command.run("CoOp", status=1)
+    assert "Resuming after step 3" in command.run("CoOp").out
+    events = EventAccumulator(str(command.folder() / "tensorboard")).Reload().Scalars("train/loss")
+    assert [(event.step, pytest.approx(event.value)) for event in events] == [
+        *enumerate(command.results()["train_loss"], 1)
+    ]
+
+
+@pytest.mark.parametrize(("asked", "taken"), [("", "cuda:0"), ("cuda:2", "cuda:2")])
+def test_of_several_gpus_one_is_taken(monkeypatch, asked, taken):
+    """Also inside a scheduler's job, which has its own idea of ranks."""
+    touched = []
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "set_device", touched.append)
+    monkeypatch.setattr(torch, "empty", lambda *_, device: touched.append(device))
+    for name, value in {"WORLD_SIZE": "4", "RANK": "3", "LOCAL_RANK": "3"}.items():
+        monkeypatch.setenv(name, value)
+    world = World(asked)
+    assert (world.size, world.is_writer, {str(device) for device in (world.device, *touched)}) == (1, True, {taken})

@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from vlprompt.errors import UserError
+
+MAX_CLASSES = 100_000
+
 
 @dataclass(frozen=True)
 class Classes:
@@ -27,3 +31,8 @@ class Classes:
     def fill(self, templates: Sequence[str]) -> list[list[str]]:
         """Each class's sentence in every template."""
         return [[template.replace("{}", words) for template in templates] for words in self.words]
+
+
+def check_class_count(count: int, source: object) -> None:
+    if count > MAX_CLASSES:
+        raise UserError(f"{source} has more classes than the limit of {MAX_CLASSES:,}.")

@@ -15,6 +15,7 @@ from vlprompt.errors import UserError, one_line, suggest
 
 MAX_YAML_BYTES = 64 * 1024
 MAX_NESTING = 8
+MAX_YAML_NODES = 100_000  # with aliases spelt out
 
 # These decide what a run learns. The defaults are what the published recipes have in common.
 TRAINING: dict[str, Any] = {
@@ -143,7 +144,9 @@ def pairs(words: Sequence[str]) -> dict[str, str]:
 
 def read_yaml(path: Path) -> dict[Any, Any]:
     try:
-        content = yaml.safe_load(files.read_text(path, MAX_YAML_BYTES))
+        text = files.read_text(path, MAX_YAML_BYTES)
+        _check_extent(yaml.compose(text, yaml.SafeLoader), path)
+        content = yaml.safe_load(text)
     except RecursionError:
         raise UserError(f"Settings are nested more than {MAX_NESTING} deep in {path}.") from None
     except (yaml.YAMLError, ValueError) as error:
@@ -151,6 +154,18 @@ def read_yaml(path: Path) -> dict[Any, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold settings, as lines of KEY: value.")
     return content
+
+
+def _check_extent(root: yaml.Node | None, path: Path) -> None:
+    """Aliases let a few lines stand for billions of settings."""
+    nodes = [root]
+    for node in nodes:
+        if isinstance(node, yaml.MappingNode):
+            nodes += [part for pair in node.value for part in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            nodes += node.value
+        if len(nodes) > MAX_YAML_NODES:
+            raise UserError(f"The aliases in {path} are nested to more than {MAX_YAML_NODES:,} keys and values.")
 
 
 def _coerce(value: Any, default: Any) -> Any:

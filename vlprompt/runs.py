@@ -31,6 +31,7 @@ class RunFolder:
         self.training = self.path / "training.json"
         self.prompts = self.path / "prompts.safetensors"
         self.evaluations = self.path / "eval"
+        self.curves = self.path / "tensorboard"
         self.results = self.path / "results.json"
         self.error = self.path / "error.txt"
         self._lock = self.path / ".lock"
@@ -110,7 +111,7 @@ class RunFolder:
             aside.mkdir(parents=True)
             # results.json goes first and identity.json last, so that a kill on the way leaves the rest out of date.
             own = [self.results, self.training, self.checkpoint, *self.path.glob("prompts*.safetensors")]
-            for path in (*own, self.evaluations, self.path / "tensorboard", self.log, self.config, self.identity):
+            for path in (*own, self.evaluations, self.curves, self.log, self.config, self.identity):
                 if path.exists():
                     path.rename(aside / path.name)
         if not (self.holds_training or self.results.exists()):

@@ -11,13 +11,12 @@ from typing import Any, ClassVar, NamedTuple
 from yacs.config import CfgNode
 
 from vlprompt import files
-from vlprompt.classes import Classes
+from vlprompt.classes import Classes, check_class_count
 from vlprompt.data import sampling
 from vlprompt.data.sources import Part
 from vlprompt.data.tables import read_renames
 from vlprompt.errors import UserError, command_line, some
 
-MAX_CLASSES = 100_000
 BENCHMARKS = (
     "imagenet", "caltech101", "oxford_pets", "stanford_cars", "oxford_flowers", "food101",
     "fgvc_aircraft", "sun397", "dtd", "eurosat", "ucf101",
@@ -145,8 +144,7 @@ class DatasetBase:
 
     def _class_names(self, splits: Splits) -> dict[int, str]:
         names = {item.label: item.classname for items in splits for item in items}
-        if len(names) > MAX_CLASSES:
-            raise UserError(f"{self.name} has {len(names):,} classes, and the limit is {MAX_CLASSES:,}.")
+        check_class_count(len(names), self.name)
         if not all(name.strip() for name in names.values()):
             raise UserError(f"Every Datum of {self.name} needs a classname.")
         return names

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from vlprompt.data.download import BadSource, extract
+from vlprompt.data.archives import extract
 from vlprompt.data.listing import is_image
+from vlprompt.data.sources import BadSource
 from vlprompt.errors import UserError, one_line, some
 
 TRAIN, VAL, DEVKIT = "ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar", "ILSVRC2012_devkit_t12.tar.gz"

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from vlprompt.classes import check_class_count
 from vlprompt.data import sampling
 from vlprompt.data.base import Datum, Splits
 from vlprompt.data.listing import is_hidden, is_image, subfolders
@@ -89,7 +90,8 @@ def _from_folders(source: Path) -> Iterator[Entry]:
     for folder, split in splits.items():
         if loose := [path.name for path in folder.iterdir() if is_image(path.name) and path.is_file()]:
             print(f"Leaving out {some(loose, 3)} in {folder}: they are in no class's folder.", file=sys.stderr)
-        for name in subfolders(folder):
+        check_class_count(len(names := subfolders(folder)), folder)
+        for name in names:
             paths = list(images_under(folder / name))
             if not paths:
                 print(f"Leaving out {folder / name}: it holds no images.", file=sys.stderr)
@@ -97,13 +99,14 @@ def _from_folders(source: Path) -> Iterator[Entry]:
 
 
 def _from_table(source: Path) -> Iterator[Entry]:
-    rows = read_rows(source)
+    rows = list(read_rows(source))
     first = next((i for i, (_, cells) in enumerate(rows) if any(map(is_image, cells))), None)
     if first is None:
         raise UserError(f"{source} names no image files. It needs a column of paths and a column of labels.")
     header = next((cells for _, cells in reversed(rows[:first]) if sum(map(bool, cells)) > 1), [])
     data = [(line, cells) for line, cells in rows[first:] if cells != header and not _is_comment(cells)]
     path_column, label_column, split_column = _columns(source, [header_word(cell) for cell in header], data)
+    check_class_count(len({"".join(cells[label_column:][:1]).casefold() for _, cells in data}), source)
     for line, cells in data:
         where, cell = f"{source}, line {line}", dict(enumerate(cells))
         if header and any(cells[len(header) :]):

@@ -8,6 +8,10 @@ SPLITS = (
 )
 
 
+class BadSource(Exception):
+    """This source did not give the file, and another may."""
+
+
 class Source(NamedTuple):
     url: str
     checksum: str = ""  # md5:HEX, sha256:HEX, or git:HEX for a git blob id

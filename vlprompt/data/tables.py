@@ -4,10 +4,12 @@ import csv
 import io
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from vlprompt import files
+from vlprompt.classes import MAX_CLASSES, check_class_count
 from vlprompt.errors import UserError, some
 
 SEPARATORS = ",;\t|"
@@ -26,17 +28,25 @@ def header_word(cell: str) -> str:
     return "".join(filter(str.isalnum, cell.lower()))
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path) -> Iterator[Row]:
     """The rows that are not empty, split by the separator that splits the most of them."""
     text = files.read_text(path)
     sample = text[:100_000]
     separator = max(SEPARATORS, key=lambda s: _rows_split(sample, s))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     try:
-        rows = [(reader.line_num, [clean(cell) for cell in cells]) for cells in reader]
+        for cells in ([clean(cell) for cell in row] for row in reader):
+            if any(cells) and not cells[0].lower().startswith("sep="):
+                yield reader.line_num, cells
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: {error}. Save it as CSV.") from None
-    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].lower().startswith("sep=")]
+
+
+def _class_rows(path: Path) -> list[Row]:
+    """Of a file with a row a class. Reading stops once it is past the limit, whatever headings and comments it has."""
+    rows = list(islice(read_rows(path), 2 * MAX_CLASSES + 2))
+    check_class_count(len(rows) // 2, path)
+    return rows
 
 
 def _rows_split(text: str, separator: str) -> int:
@@ -62,7 +72,7 @@ def read_lines(path: Path) -> list[str]:
 
 def read_class_list(path: Path) -> list[str]:
     """One name a line, or the column under a heading such as `class`. A title may stand above a heading."""
-    rows = [row for row in read_rows(path) if not row[1][0].startswith("# ")]
+    rows = [row for row in _class_rows(path) if not row[1][0].startswith("# ")]
     at = next((i for i, (_, cells) in enumerate(rows[:4]) if LIST_HEADERS & set(map(header_word, cells))), None)
     if at is None:
         names = read_lines(path)
@@ -86,7 +96,8 @@ def read_class_list(path: Path) -> list[str]:
 
 def read_renames(path: Path, labels: Sequence[str]) -> dict[str, str]:
     """Rows of a label and the name that CLIP should read for it, under any title and heading."""
-    rows, known = read_rows(path), {**{loosely(label): label for label in labels}, **{label: label for label in labels}}
+    rows = _class_rows(path)
+    known = {loosely(label): label for label in labels} | {label: label for label in labels}
     at = next((i for i, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1), len(rows))
     heading, rows = (rows[at][1], rows[at + 1 :]) if rows[at:] else ([], [])
     old, new = _headed(heading, LABEL_HEADERS | {"old", "from"}), _headed(heading, NAME_HEADERS | {"new", "to"})

@@ -38,10 +38,6 @@ class Transform:
     scale: tuple[float, float] = (0.08, 1.0)
     photos: bool = False
 
-    @property
-    def random(self) -> bool:
-        return bool(RANDOM_STEPS & set(self.steps))
-
     def describe(self) -> dict[str, object]:
         """For files that others will read."""
         return {key: getattr(self, key) for key in ("size", "interpolation", "mean", "std", "steps")}

@@ -21,14 +21,13 @@ class Log:
         if not self.silent:
             tqdm.write(line)
         if self.path:
-            with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(line + "\n")
+            files.append(self.path, line + "\n")
 
     def result(self, scores: dict[str, Any], title: str, *, trained: bool, per_class: bool) -> None:
         """Parsers take a log's last accuracy, so this block replaces any earlier one."""
         if self.path and self.path.exists():
-            lines = self.path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
-            files.write(self.path, "".join(line for line in lines if not RESULT_LINE.match(line)))
+            lines = self.path.read_text(encoding="utf-8", errors="replace").splitlines()
+            files.write(self.path, "".join(f"{line}\n" for line in lines if not RESULT_LINE.match(line)))
         block = ["Finish training", "Finished training"] if trained else []
         if scores:
             block += [

@@ -3,7 +3,6 @@
 import random
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
 from vlprompt.engine import scoring, tensor_file
+from vlprompt.engine.curves import Curves
 from vlprompt.engine.interrupts import uninterrupted
 from vlprompt.errors import UserError
 from vlprompt.model import tensor_cache
@@ -46,11 +46,12 @@ class Training:
     def __init__(self, trainer: "Trainer", folder: RunFolder | None = None, say: Callable[[str], None] | None = None):
         self.trainer, self.cfg, self.world, self.model = trainer, trainer.cfg, trainer.world, trainer.model
         self.folder, self.say = folder, say or (lambda line: None)
+        self.own_folder = folder if self.world.is_writer else None  # the other processes write nothing
         self.progress = Progress()
         self.per_epoch, self.total = trainer.plan.steps_per_epoch, trainer.total_steps()
         self.epochs = -(-self.total // self.per_epoch)
         self.final_epoch = self.epochs
-        self.board: Any = None
+        self.curves: Curves | None = None
         self._clock, self._hits = time.monotonic(), tensor_cache.rows_found
         self.world.reset_peak_memory()
 
@@ -62,19 +63,15 @@ class Training:
         for group in trainer.optimizer.param_groups:
             group["ratio"] = group["lr"] / self.cfg.OPTIM.LR if self.cfg.OPTIM.LR else 1.0
         self._resume()
-        with ExitStack() as stack:
-            if self.folder and self.world.is_writer:
-                from torch.utils.tensorboard import SummaryWriter
-
-                first = len(self.progress.history["loss"]) + 1
-                self.board = stack.enter_context(SummaryWriter(self.folder.path / "tensorboard", purge_step=first))
-            try:
-                self._steps()
-            except (KeyboardInterrupt, SystemExit):
-                with uninterrupted():  # Slurm follows its notice with SIGTERM
-                    self._save()
-                    self.say(f"Stopped after step {self.progress.step:,} of {self.total:,}. The same command goes on.")
-                raise
+        if self.own_folder:
+            self.curves = Curves(self.own_folder.curves, len(self.progress.history["loss"]) + 1)
+        try:
+            self._steps()
+        except (KeyboardInterrupt, SystemExit):
+            with uninterrupted():  # Slurm follows its notice with SIGTERM
+                self._save()
+                self.say(f"Stopped after step {self.progress.step:,} of {self.total:,}. The same command goes on.")
+            raise
         if self.progress.best:
             self.final_epoch = max(self.progress.validation, key=self.progress.validation.__getitem__)
             self.model.load_state_dict(self.progress.best, strict=False)
@@ -83,7 +80,7 @@ class Training:
     def _steps(self) -> None:
         trainer, progress = self.trainer, self.progress
         steps = range(progress.step, self.total)
-        hidden = None if self.folder and self.world.is_writer else True
+        hidden = None if self.own_folder else True
         self._after_step()  # a stop may have come between an epoch's last step and its end
         bar = tqdm(steps, "training", self.total, initial=steps.start, unit="step", leave=False, disable=hidden)
         for step, inputs in zip(bar, trainer.inputs(steps), strict=True):
@@ -112,13 +109,8 @@ class Training:
             every = 1 if self.cfg.TEST.FINAL_MODEL == "best_val" else options.VAL_FREQ
             if every and epoch % every == 0 and epoch not in progress.validation:
                 self._validate(epoch)
-            if (
-                self.folder
-                and self.world.is_writer
-                and options.CHECKPOINT_FREQ
-                and epoch % options.CHECKPOINT_FREQ == 0
-            ):
-                self.trainer.prompt_file(epoch).save(self.folder.prompts_at(epoch))
+            if self.own_folder and options.CHECKPOINT_FREQ and epoch % options.CHECKPOINT_FREQ == 0:
+                self.trainer.prompt_file(epoch).save(self.own_folder.prompts_at(epoch))
             self._save()
         elif time.monotonic() - self._clock > options.CHECKPOINT_SECONDS:
             self._save()
@@ -134,8 +126,8 @@ class Training:
         progress.sums = {}
         for name, value in figures.items():
             progress.history.setdefault(name, []).append(value)
-            if self.board:
-                self.board.add_scalar(f"train/{name}", value, epoch)
+        if self.curves:
+            self.curves.add(epoch, {f"train/{name}": value for name, value in figures.items()})
         elapsed = progress.seconds + time.monotonic() - self._clock
         left = tqdm.format_interval(elapsed * (self.total - progress.step) / progress.step)
         self.say(f"epoch [{epoch}/{self.epochs}] {' '.join(f'{k} {v:.4g}' for k, v in figures.items())} eta {left}")
@@ -147,8 +139,8 @@ class Training:
             if self.cfg.TEST.FINAL_MODEL == "best_val" and accuracy > max(progress.validation.values(), default=-1):
                 progress.best = {name: tensor.clone() for name, tensor in self.model.learned().items()}
             progress.validation[epoch] = accuracy
-        if self.board:
-            self.board.add_scalar("val/accuracy", accuracy, epoch)
+        if self.curves:
+            self.curves.add(epoch, {"val/accuracy": accuracy})
         self.say(f"epoch [{epoch}/{self.epochs}] validation accuracy {accuracy:.2f}")
 
     def _seed(self, *key: object) -> None:
@@ -187,7 +179,7 @@ class Training:
 
     def _save(self) -> None:
         self.take_stock()
-        if self.folder and self.world.is_writer and self.progress.step:
+        if self.own_folder and self.progress.step:
             self._check_finite()
             trainer = self.trainer
             state = {
@@ -198,7 +190,7 @@ class Training:
                 "progress": vars(self.progress),
             }
             with uninterrupted():
-                tensor_file.write_nested(self.folder.checkpoint, state)
+                tensor_file.write_nested(self.own_folder.checkpoint, state)
 
     def _resume(self) -> None:
         if not self.folder:

@@ -98,7 +98,7 @@ class _Fold(OwnImages):
         return self.splits or self.given()
 
     def renames(self, labels: list[str]) -> Mapping[str, str]:
-        if unknown := [label for label in self.names if label not in labels]:
+        if unknown := sorted(self.names.keys() - labels):
             raise UserError(f"There is no class {some(unknown)} to name. The classes are {some(labels)}.")
         return self.names or super().renames(labels)
 

@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from vlprompt.classes import Classes
-from vlprompt.data.base import MAX_CLASSES
+from vlprompt.classes import Classes, check_class_count
 from vlprompt.data.sentences import class_sentences, read_descriptions
 from vlprompt.data.transforms import View
 from vlprompt.engine.features import scoring_transform
@@ -149,6 +148,7 @@ def predictor_for(trainer: Trainer, classnames: Sequence[str] | Mapping[str, str
     labels = own if classnames is None else list(classnames)
     readable = classnames if isinstance(classnames, Mapping) else dict(zip(own, trainer.classes.names, strict=False))
     names = trainer.classes.names if classnames is None else tuple(readable.get(label, label) for label in labels)
-    if not 1 <= len(labels) <= MAX_CLASSES or not all(name.strip() for name in names):
-        raise UserError(f"Name from 1 to {MAX_CLASSES:,} classes, none of them empty: pass --classes, or classnames.")
+    check_class_count(len(labels), "The list")
+    if not labels or not all(name.strip() for name in names):
+        raise UserError("Name at least one class, and no empty one: pass --classes, or classnames.")
     return Predictor(trainer, replace(trainer.classes, names=names), labels)
