@@ -1,4 +1,5 @@
 # RPP (arXiv 2409.06166). No recipe is public, so all values are ours; the schedule is PromptSRC's.
+# The temperature was chosen on Caltech101's validation images: see docs/reproduction.md.
 # bash scripts/rpp/base2new.sh DATASET SEED
 
 DATALOADER:
@@ -17,7 +18,7 @@ TRAINER:
     PROMPT_DEPTH_VISION: 12
     TEACHER: ViT-L/14
     KD_WEIGHT: 1
-    TEMPERATURE: 1
+    TEMPERATURE: 4
 
 VARIANTS:
   no_teacher: {TRAINER.RPP.KD_WEIGHT: 0}
