@@ -4,7 +4,7 @@ import sys
 
 from tabulate import tabulate
 
-from benchmarks import commands, scale, speed
+from benchmarks import commands, growth, scale, speed
 
 BENCHMARKS = {
     "speed": speed.compare,
@@ -12,6 +12,7 @@ BENCHMARKS = {
     "classes": scale.exact_loss,
     "templates": scale.templates,
     "commands": commands.commands,
+    "growth": growth.growth,
 }
 
 if __name__ == "__main__":

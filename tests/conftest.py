@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TEXT, VISION, Command, save_tiny_clip, write_split_dataset
+from helpers import TEXT, VISION, Command, write_split_dataset
 
+from benchmarks.generated import save_tiny_clip
 from vlprompt.engine.trainer import Trainer
 from vlprompt.model.backbone import load_backbone
 

@@ -9,10 +9,9 @@ from threading import Thread
 from typing import NamedTuple
 
 import numpy as np
-import open_clip
 import torch
 from PIL import Image
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from vlprompt import TRAINER_REGISTRY
 from vlprompt.classes import Classes
@@ -27,20 +26,6 @@ TEXT = {"context_length": 77, "vocab_size": 49408, "layers": 12, "width": 32, "h
 NAMES = ["annual_crop", "forest", "forest fire", "sea or lake", "C++", "river"]
 TRAINERS = [cls.__name__ for cls in TRAINER_REGISTRY]
 LEARNERS = [cls.__name__ for cls in TRAINER_REGISTRY if cls.learns]
-
-
-def save_tiny_clip(folder, vision, text, embed_dim=32, **extra):
-    folder.mkdir(exist_ok=True)
-    config = {"embed_dim": embed_dim, "vision_cfg": vision, "text_cfg": text, "quick_gelu": True, **extra}
-    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
-    torch.manual_seed(0)
-    model = open_clip.create_model(f"local-dir:{folder}")
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # biases start at 0 and gains at 1, which would hide a missing one
-                parameter.add_(0.05 * torch.randn_like(parameter))
-    save_file(model.state_dict(), folder / "open_clip_model.safetensors")
-    return f"local-dir:{folder.resolve()}"
 
 
 def write_image(path, label=0, seed=0, size=(40, 32)):

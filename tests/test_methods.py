@@ -17,11 +17,11 @@ from helpers import (
     inputs_for,
     make_trainer,
     perturb,
-    save_tiny_clip,
 )
 from safetensors.torch import load_file
 
 import vlprompt
+from benchmarks.generated import save_tiny_clip
 from benchmarks.plain import plain_backbone
 from vlprompt import Batch, UserError
 from vlprompt.engine.trainer import Trainer

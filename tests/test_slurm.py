@@ -56,6 +56,7 @@ def test_an_array_carries_its_runs_outside_the_shell_script(command, cluster, tm
     assert "at least 5 minutes" in command.refused(*command.words("CoOp", "--slurm", "--time", 2))
 
 
+@pytest.mark.skipif(os.cpu_count() < 2, reason="a decoding worker needs a core")
 @pytest.mark.parametrize(
     ("number", "squeue", "requeues"),
     [
@@ -66,11 +67,15 @@ def test_an_array_carries_its_runs_outside_the_shell_script(command, cluster, tm
     ids=["time limit", "pre-emption", "scancel"],
 )
 def test_a_job_saves_and_is_queued_again_unless_it_was_cancelled(command, cluster, number, squeue, requeues):
-    """Slurm signals every process of a job, and so the decoding workers too."""
+    """Slurm signals every process of a job, and a decoding worker may be the first to hear."""
     command.run("VPT", "--slurm", "OPTIM.MAX_EPOCH", 100_000, "DATALOADER.NUM_WORKERS", 1)
     Path("scontrol.txt").touch()
     job = cluster(SQUEUE=squeue)
     try:
+        wait_for(command.output, "**/checkpoint.safetensors")
+        (worker,) = subprocess.check_output(["pgrep", "-P", str(job.pid)]).split()
+        os.kill(int(worker), signal.SIGUSR2)
+        (command.folder() / "checkpoint.safetensors").unlink()
         wait_for(command.output, "**/checkpoint.safetensors")
         os.killpg(job.pid, number)
         job.wait(100)

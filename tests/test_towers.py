@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from helpers import TEXT, VISION, assert_near, save_tiny_clip
+from helpers import TEXT, VISION, assert_near
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
+from benchmarks.generated import save_tiny_clip
 from benchmarks.plain import plain_backbone
 from vlprompt import QKV, Prompts, UserError
 from vlprompt.classes import Classes

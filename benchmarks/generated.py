@@ -1,0 +1,60 @@
+"""A tiny random CLIP, and datasets and output folders of any size."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import open_clip
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from vlprompt.data.base import BENCHMARKS
+
+
+def save_tiny_clip(folder: Path, vision: Any, text: Any, embed_dim: int = 32, **extra: Any) -> str:
+    """Returns the backbone's name."""
+    folder.mkdir(exist_ok=True)
+    config = {"embed_dim": embed_dim, "vision_cfg": vision, "text_cfg": text, "quick_gelu": True, **extra}
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    torch.manual_seed(0)
+    model = open_clip.create_model(f"local-dir:{folder}")
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # biases start at 0 and gains at 1, which would hide a missing one
+                parameter.add_(0.05 * torch.randn_like(parameter))
+    save_file(model.state_dict(), folder / "open_clip_model.safetensors")
+    return f"local-dir:{folder.resolve()}"
+
+
+def write_eurosat(root: Path, counts: Mapping[str, int], classes: int) -> Path:
+    """EuroSAT's layout, with `counts` images in its splits. All are links to the one that is returned."""
+    folder = root / "eurosat"
+    rows = {
+        split: [[f"c{i % classes}/{split}{i}.jpg", i % classes, f"land {i % classes}"] for i in range(count)]
+        for split, count in counts.items()
+    }
+    for label in range(classes):
+        (folder / f"2750/c{label}").mkdir(parents=True)
+    image = folder / "image.jpg"
+    Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8)).save(image)
+    for name, _, _ in (row for own in rows.values() for row in own):
+        os.link(image, folder / "2750" / str(name))
+    (folder / "split_zhou_EuroSAT.json").write_text(json.dumps(rows))
+    return image
+
+
+def copy_results(done: Path, output: Path, count: int) -> None:
+    """With as many training images as the benchmarks have on average, since they are most of the file."""
+    results = json.loads((done / "results.json").read_text())
+    results["train_images"] = [f"some_class_folder/image_{i:06}.jpg" for i in range(3200)]
+    for i in range(count):
+        own = {"dataset": BENCHMARKS[i % 11], "shots": 2 ** (i // 11 % 5), "seed": i // 55 % 3}
+        own["trainer"] = f"T{i // 165}"
+        folder = output / "fewshot/{dataset}/shots_{shots}/{trainer}/default/seed{seed}".format(**own)
+        folder.mkdir(parents=True)
+        (folder / ".lock").touch()
+        (folder / "results.json").write_text(json.dumps(results | own))
