@@ -1,5 +1,6 @@
 """Each command at a usual size and at ten times that, on a backbone so small that it hides none of our own costs."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -56,6 +57,7 @@ def _measure(job: str, size: int) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ["VLPROMPT_CACHE"] = "cache"
+        logging.disable(logging.WARNING)  # open_clip's, that the weights are random
         save_tiny_clip(Path("clip"), VISION, TEXT)
         write_eurosat(Path("data"), {"train": 32, "val": 0, "test": 32}, 4)
         _call(*RUN, "--output", "first")

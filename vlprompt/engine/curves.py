@@ -16,7 +16,7 @@ class Curves:
     """What an earlier attempt wrote from `first_epoch` on is superseded."""
 
     def __init__(self, folder: Path, first_epoch: int) -> None:
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / f"events.out.tfevents.{time.time():.6f}"
         self._write(file_version="brain.Event:2")
         self._write(step=first_epoch, session_log=SessionLog(status=SessionLog.START))
