@@ -1,8 +1,10 @@
 """Adapters, sampling, listings and transforms."""
 
 import json
+import multiprocessing
 import os
 import shutil
+import sys
 
 import numpy as np
 import open_clip
@@ -15,7 +17,7 @@ from vlprompt import DATASET_REGISTRY, SplitFileDataset, UserError, config
 from vlprompt.data import listing
 from vlprompt.data.base import BENCHMARKS
 from vlprompt.data.loader import load_batches
-from vlprompt.data.transforms import OPERATIONS, View
+from vlprompt.data.transforms import OPERATIONS, Transform, View
 from vlprompt.data.wordnet import wnids
 from vlprompt.engine import recipes
 from vlprompt.engine.features import augmented, scoring_transform
@@ -182,6 +184,19 @@ def test_views_depend_on_their_seed_and_not_on_the_workers(clip, root, monkeypat
     assert torch.equal(state, torch.get_rng_state())
     with pytest.raises(UserError, match=r"^Cannot read the image nowhere.jpg[^\n]*$"):
         list(load_batches([[View("nowhere.jpg")]], transform, CPU, 2))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is forking safe")
+def test_decoding_workers_are_forked_also_in_a_spawned_process(clip, monkeypatch):
+    """A worker that was started afresh would not have this process's patch, and would take seconds to import torch."""
+    monkeypatch.setattr(
+        multiprocessing.context._default_context, "_actual_context", multiprocessing.get_context("spawn")
+    )
+    monkeypatch.setattr(torch, "get_num_threads", lambda: -8)
+    monkeypatch.setattr(Transform, "load", lambda self, view: torch.tensor(os.getpid()))
+    monkeypatch.setattr(Transform, "normalize", lambda self, pixels, device: pixels)
+    (pid,) = load_batches([[View("nowhere.jpg")]], scoring_transform(clip, photos=False), CPU, 1)
+    assert pid.item() != os.getpid()
 
 
 def test_each_randaugment_operation_is_its_own(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -36,11 +37,14 @@ def load_batches(
     """Normalised images on `device`. One set of workers serves all of `batches`, which may span epochs."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     spare = cores - (torch.get_num_threads() if device.type == "cpu" else 1)
+    workers = max(0, min(workers, spare))
     loader = DataLoader(
         _Decoder(transform),
         sampler=batches,
         batch_size=None,
-        num_workers=max(0, min(workers, spare)),
+        num_workers=workers,
+        # The default, in a process that was itself spawned, has every worker import torch again.
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or it would draw from the generator that dropout uses
         worker_init_fn=_leave_quietly,

@@ -52,7 +52,7 @@ STYLES = {
         "latex_raw",
         lambda text: "".join(LATEX.get(char, char) for char in text),
         r"\textbf{{{}}}",
-        "\\begin{{table}}\n\\centering\n\\caption{{{title}{notes}}}\n{table}\n\\end{{table}}\n",
+        "\\begin{{table}}\n\\centering\n\\caption{{{title}.{notes}}}\n{table}\n\\end{{table}}\n",
         " {}",
     ),
     "html": Style("unsafehtml", html.escape, "<b>{}</b>", "<h2>{title}</h2>\n{table}\n{notes}", "<p>{}</p>\n"),
