@@ -51,6 +51,12 @@ def cap_files(size):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
+def die_in_write(number):
+    """SIGKILL comes between writing that file and giving it its name. Timing alone would seldom hit this."""
+    left = iter(range(number))
+    os.fsync = lambda file: next(left, None) is None and os.kill(os.getpid(), signal.SIGKILL)
+
+
 def _keep_errors():
     os.dup2(os.open("stderr.txt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
 

@@ -10,10 +10,13 @@ import subprocess
 import sys
 import time
 import zipfile
+from collections import Counter
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
-from forks import finish, start, wait_for
+from forks import die_in_write, finish, start, wait_for
 from helpers import CHECKOUT, LEARNERS, assert_identical, in_a_process
 from safetensors.torch import load_file
 
@@ -37,26 +40,49 @@ def assert_same_runs(actual, expected):
         assert_identical(actual[name][1], prompts)
 
 
+def whereabouts(output, cache, seen):
+    """What a killed grid was doing, and with which trainer, by what it has left. `seen` is what earlier ones left."""
+    begun = [path.parent for path in output.glob("**/.lock") if not path.with_name("results.json").exists()]
+    torn = set(cache.glob("*/.*.tmp")) - seen
+    seen |= torn
+    if not begun:
+        return "between runs", ""
+    stages = {
+        "cache write": torn,
+        "checkpoint write": any(b'"state"' in path.read_bytes() for path in begun[0].glob(".*.tmp")),
+        "evaluation": (begun[0] / "prompts.safetensors").exists(),
+        "training": True,
+    }
+    return next(filter(stages.get, stages)), begun[0].parents[1].name
+
+
 def test_sigkill_at_random_moments_changes_no_bit(command, tmp_path):
+    """Every other kill comes after a random time, and the rest within a random write."""
     own = ["TRAINER.RPP.TEACHER", command.teacher, "TRAINER.CLIPLORA.N_ITERS", 3, "TRAINER.POMP.UPDATE_CLASS_NUM", 3]
     words = command.words(",".join(LEARNERS), *own, "OPTIM.MAX_EPOCH", 2, "TRAIN.CHECKPOINT_SECONDS", 0)
     assert finish(start(["--version"])) == 0
     began = time.monotonic()
     assert finish(start([*words, "--output", "whole"], VLPROMPT_CACHE="whole-cache")) == 0
-    duration, generator, kills, attempt = time.monotonic() - began, random.Random(0), 0, 0
-    while kills < KILLS:
+    duration, generator, kills, seen, attempt = time.monotonic() - began, random.Random(0), [], set(), 0
+    while len(kills) < KILLS:
         attempt += 1
-        status, longest = None, duration / 5
+        output, cache, status, longest = tmp_path / f"cut{attempt}", tmp_path / f"cache{attempt}", None, duration / 5
         while status != 0:
-            process = start([*words, "--output", f"cut{attempt}"], VLPROMPT_CACHE=f"cache{attempt}")
-            process.join(generator.uniform(0, longest) if kills < KILLS else 200)
+            timed, in_write = (len(kills) < KILLS and len(kills) % 2 == turn for turn in (0, 1))
+            before = partial(die_in_write, generator.randrange(25)) if in_write else None
+            process = start([*words, "--output", output], before, VLPROMPT_CACHE=str(cache))
+            process.join(generator.uniform(0, longest) if timed else 200)
             process.kill()
             process.join()
             status, longest = process.exitcode, longest * 1.05
             assert status in (0, -signal.SIGKILL)
-            kills += status != 0
-        assert_same_runs(finished(tmp_path / f"cut{attempt}"), finished(tmp_path / "whole"))
-        assert not list((tmp_path / f"cut{attempt}").glob("**/seed1/**/*.tmp"))
+            kills += [whereabouts(output, cache, seen)] * (status != 0)
+        assert_same_runs(finished(output), finished(tmp_path / "whole"))
+        assert not list(output.glob("**/seed1/**/*.tmp"))
+    stages, trainers = map(Counter, zip(*kills, strict=True))
+    with command.capsys.disabled() if KILLS >= 100 else nullcontext():
+        print(stages, trainers)
+    assert KILLS < 100 or (len(stages), set(trainers) - {""}) == (5, set(LEARNERS))
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
