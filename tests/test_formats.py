@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import CHECKOUT, NAMES
+from helpers import CHECKOUT, NAMES, assert_near
 from safetensors.torch import save_file
 
 import vlprompt
 from vlprompt import UserError, files
-from vlprompt.engine import tensor_file
+from vlprompt.engine import recipes, tensor_file
 from vlprompt.engine.prompt_file import read_prompts
 
 STORED = CHECKOUT / "tests" / "fixtures" / "v1"
@@ -43,10 +43,26 @@ def test_a_checkpoint_resumes(command, tiny):
     shutil.copytree(STORED / "stopped", folder)
     stored = files.read_record(folder / "identity.json")
     stored["settings"]["MODEL.BACKBONE.NAME"] = tiny
-    files.write_json(folder / "identity.json", {**stored, "code": now["code"], "data": now["data"]})
+    files.write_json(folder / "identity.json", {**stored, "data": now["data"]})
     first_epoch = tensor_file.read_nested(folder / "checkpoint.safetensors")["progress"]["history"]["loss"]
     assert "Resuming after step 4 of 9" in command.run("CoOp", *options).out
     assert (command.results()["train_loss"][:1], len(command.results()["train_loss"])) == (first_epoch, 3)
+
+
+def test_a_config():
+    cfg = recipes.from_files([STORED / "config.yaml"], {})
+    assert (cfg.TRAINER.NAME, cfg.TRAINER.MAPLE.PROMPT_DEPTH, cfg.OPTIM.LR) == ("MaPLe", 9, 0.0035)
+
+
+def test_a_list_of_planned_runs(command):
+    assert "0 done, 0 running, 0 failed, 3 waiting" in command("status", STORED / "planned").out
+
+
+def test_saved_outputs():
+    tensors, metadata = tensor_file.read(STORED / "outputs/eurosat_all_test_first1.safetensors")
+    cosines = tensors["image_features"] @ tensors["class_features"].T
+    assert_near(tensors["logits"] / tensors["logits"].norm(), cosines / cosines.norm())
+    assert (json.loads(metadata["labels"]), json.loads(metadata["images"])[1]) == ([*range(6)], "c1/test0.jpg")
 
 
 def test_files_from_a_newer_version_are_refused(command):

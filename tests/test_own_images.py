@@ -151,6 +151,12 @@ def test_a_class_list_with_columns_or_a_doubtful_heading():
     assert read_class_list(Path("classes.csv")) == ["bottle", "label"]
 
 
+def test_a_cell_with_a_line_break_is_not_taken_for_two_classes():
+    Path("classes.csv").write_text('class\n"sea\nhorse"\n12" record\n')
+    with pytest.raises(UserError, match="line 2: a quote is not closed"):
+        read_class_list(Path("classes.csv"))
+
+
 def test_renames():
     Path("n.csv").write_text("Names\nLabel;Name\nng_03;a scratch\n\n")
     assert read_renames(Path("n.csv"), ["NG_03", "OK"]) == {"NG_03": "a scratch"}

@@ -61,8 +61,10 @@ def _rows_split(text: str, separator: str) -> int:
 def read_lines(path: Path) -> list[str]:
     """One entry a line. A spreadsheet's quotes and empty cells around it are dropped, and so are # comments."""
     entries = []
-    for line in files.read_text(path).splitlines():
+    for number, line in enumerate(files.read_text(path).splitlines(), 1):
         entry = clean(clean(line).strip(SEPARATORS))
+        if entry.startswith('"') and entry.count('"') % 2:
+            raise UserError(f"{path}, line {number}: a quote is not closed. Keep each entry on one line.")
         if len(entry) > 1 and entry[0] == entry[-1] == '"':
             entry = clean(entry[1:-1].replace('""', '"'))
         if entry and not entry.startswith("# ") and entry.lower() != "sep=":
