@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import assert_near, write_photos
+from helpers import NAMES, assert_near, write_photos, write_split_dataset
 
 import vlprompt
 from vlprompt import files
@@ -180,3 +180,15 @@ def test_awkward_classes_and_paths_stay_text_from_the_prompt_to_the_page(command
     pictures = "".join(base64.b64decode(data).decode() for data in re.findall(r'base64,([^"]+)', page))
     assert ("<script" in page + pictures, "&lt;script&gt;" in page, "$a_b$" in pictures) == (False, True, True)
     assert r"5\%\_\{\}" in command("report", output, "--format", "latex").out
+
+
+def test_datasets_from_before_and_after_an_edit_of_the_recipe_share_no_row(command, tmp_path):
+    write_split_dataset(write_split_dataset(tmp_path), NAMES, "dtd", "images", "split_zhou_DescribableTextures.json")
+
+    def rows(dataset, rate):
+        Path("mine.yaml").write_text(f"OPTIM.LR: {rate}\nPER_DATASET:\n  dtd: {{OPTIM: {{MOMENTUM: 0.5}}}}")
+        command.run("CoOp", "--recipe", "mine.yaml", "--root", tmp_path, "--force", dataset=dataset)
+        return {key[3] for key in cells(command, folder=command.output) if key[0] == "fewshot"} - {"ZeroshotCLIP"}
+
+    assert rows("eurosat,dtd", 0.1) == {"CoOp"}
+    assert rows("dtd", 0.2) == {"CoOp (OPTIM.LR=0.1)", "CoOp (OPTIM.LR=0.2)"}

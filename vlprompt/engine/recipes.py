@@ -62,6 +62,12 @@ def variants(recipe: Mapping[str, Any], origin: str) -> list[str]:
     return list(_section(recipe, "VARIANTS", origin))
 
 
+def varying(recipe: Mapping[str, Any], origin: str) -> set[str]:
+    """The settings that the recipe changes for some dataset or shot count."""
+    sections = [_section(recipe, name, origin) for name in ("PER_SHOTS", "PER_DATASET")]
+    return {key.upper() for own in sections for changes in own.values() for key, _ in config.flatten(changes or {})}
+
+
 def read(path: str | Path | None) -> dict[str, Any]:
     return config.read_yaml(Path(path)) if path else {}
 

@@ -105,6 +105,8 @@ class Grid:
             )
         about_data = recipes.shipped("datasets", f"{key}.yaml")
         layers: list[Layer] = [(recipes.read(about_data), str(about_data))] if about_data.exists() else []
+        varying = {key for changes, _ in layers for key, _ in config.flatten(changes)}
+        varying = varying.union(*(recipes.varying(*source) for source in sources))
         layers += [layer for source in sources for layer in recipes.layers(*source, key, shots, variant)]
         plain, cfg = resolve([*layers, (protocol, "")]), resolve([*layers, (protocol, ""), (overrides, "")])
         if self.protocol == "base2new" and cfg.DATASET.SUBSAMPLE_CLASSES != "base":
@@ -112,7 +114,8 @@ class Grid:
         before, after = (by_content(training_settings(c)) for c in (plain, cfg))
         differing = {k: v for k, v in after.items() if v != before[k] and k not in IN_THE_PATH}
         stem = path.stem if path else "default"
-        return cfg, {"recipe": stem, "variant": variant, "overrides": differing, "tag": self.tag}
+        labels = {"recipe": stem, "variant": variant, "overrides": differing, "tag": self.tag}
+        return cfg, {**labels, "varying": sorted(varying)}
 
 
 def placed(run: Run, output: str) -> Run:

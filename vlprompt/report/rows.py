@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from vlprompt.report.collect import Score
@@ -48,18 +48,32 @@ def row_of(score: Score, ignored: str = "") -> Row:
 
 
 def rows_of(scores: Sequence[Score], ignored: str = "") -> list[Row]:
-    """Runs can differ with no override to show for it, as when a recipe's file was edited between two seeds."""
+    """
+    Runs can differ with no override to show for it, as when a recipe's file was edited between two of them.
+    Within a row only what the recipe varies may differ from one dataset or shot count to another.
+    """
     rows, skipped = [row_of(score, ignored) for score in scores], (ignored, "SEED", "MODEL.INIT_WEIGHTS")
-    places = [(row, score.dataset, score.shots) for row, score in zip(rows, scores, strict=True)]
-    settings = [{k: shown(v) for k, v in s.results.get("settings", {}).items() if k not in skipped} for s in scores]
-    first: dict[Any, dict[str, str]] = {}
-    differing: dict[Any, set[str]] = defaultdict(set)
-    for place, own in zip(places, settings, strict=True):
-        reference = first.setdefault(place, own)
-        differing[place] |= {key for key, value in own.items() if reference.get(key, value) != value}
+    varying: dict[Row, set[str]] = defaultdict(set)
+    for row, score in zip(rows, scores, strict=True):
+        if "varying" in score.results:
+            varying[row].update(score.results["varying"])
+
+    def settings(row: Row, score: Score) -> Iterator[tuple[str, str, set[str]]]:
+        """Each key, its value, and its values so far in the runs that must agree on it."""
+        everywhere, here = values[row], values[row, score.dataset, score.shots]
+        free = varying.get(row)
+        for key, value in score.results.get("settings", {}).items():
+            if key not in skipped:
+                local = free is None or key in free or key.startswith("DATASET.")
+                yield key, shown(value), (here if local else everywhere)[key]
+
+    values: dict[object, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for row, score in zip(rows, scores, strict=True):
+        for _, value, seen in settings(row, score):
+            seen.add(value)
     return [
-        row._replace(overrides=(*row.overrides, *((key, own.get(key, "")) for key in sorted(differing[place]))))
-        for row, place, own in zip(rows, places, settings, strict=True)
+        row._replace(overrides=(*row.overrides, *sorted((k, v) for k, v, seen in settings(row, s) if len(seen) > 1)))
+        for row, s in zip(rows, scores, strict=True)
     ]
 
 
