@@ -1,6 +1,7 @@
 """ImageNet, ILSVRC2012 (Russakovsky et al., 2015). Its `val` folder is the test set."""
 
 from vlprompt.data.wordnet import WordNetDataset
+from vlprompt.errors import command_line
 from vlprompt.registry import DATASET_REGISTRY
 
 
@@ -15,7 +16,5 @@ class ImageNet(WordNetDataset):
     terms = "non-commercial research and education, after a login at image-net.org"
 
     def how_to_get(self) -> str:
-        return (
-            "Get the ILSVRC2012 tars and the devkit from image-net.org; then `vlprompt data download imagenet "
-            f"--root {self.cfg.DATASET.ROOT} --from FOLDER` arranges them, or a flat val folder."
-        )
+        arrange = command_line("data", "download", "imagenet", "--root", self.cfg.DATASET.ROOT, "--from", "FOLDER")
+        return f"Get the ILSVRC2012 tars and devkit from image-net.org. {arrange} arranges them, or a flat val folder."
