@@ -9,7 +9,7 @@ has_modules() { "$1" -I -c 'import importlib.util as u, sys; sys.exit(not all(ma
 use_environment() {
     local extra="${1:-}"
     PYTHON="$(command -v python || command -v python3)" || { echo "vlprompt needs Python 3.11 or later." >&2; exit 2; }
-    if has_modules "$PYTHON" vlprompt torch ${extra:+pytest ruff mypy hypothesis build onnxruntime submitit}; then
+    if has_modules "$PYTHON" vlprompt torch ${extra:+pytest xdist ruff mypy hypothesis build onnxruntime submitit}; then
         return
     fi
     local venv="$CHECKOUT/.venv" stamp

@@ -7,4 +7,5 @@ cd "$CHECKOUT"
 "$PYTHON" -m ruff check .
 "$PYTHON" -m ruff format --check .
 "$PYTHON" -m mypy
-"$PYTHON" -m pytest "$@"
+# The tiny model gains little from threads, so each core gets a process. Those on real weights take 3 GB each.
+OMP_NUM_THREADS=1 "$PYTHON" -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal "$@"
