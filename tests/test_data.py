@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import random
 import shutil
 import sys
 
@@ -12,6 +13,7 @@ import pytest
 import torch
 from helpers import NAMES, write_class_folders, write_image, write_split_dataset
 from PIL import Image
+from torchvision.transforms import InterpolationMode, PILToTensor, RandomResizedCrop
 
 from vlprompt import DATASET_REGISTRY, SplitFileDataset, UserError, config
 from vlprompt.data import listing
@@ -167,6 +169,19 @@ def test_the_scoring_transform_is_open_clips(clip, tmp_path):
         path = write_image(tmp_path / "image.png", size=size)
         (ours,) = load_batches([[View(str(path))]], scoring_transform(clip, photos=False), CPU, 0)
         assert torch.equal(ours[0], stock(Image.open(path)))
+
+
+def test_training_crops_and_flips_are_torchvisions(clip, tmp_path):
+    options = config.to_node({"TRANSFORMS": ("random_flip", "random_resized_crop"), "RRCROP_SCALE": (0.3, 0.9)})
+    transform = augmented(scoring_transform(clip, photos=False), options)
+    stock = RandomResizedCrop(224, (0.3, 0.9), interpolation=InterpolationMode.BICUBIC)
+    image, flips = Image.open(write_image(tmp_path / "image.png", size=(90, 60))), 0
+    for seed in range(100):
+        torch.manual_seed(random.Random(seed).getrandbits(32))
+        crop, ours = PILToTensor()(stock(image)), transform(image, seed)
+        assert torch.equal(ours, crop) or torch.equal(ours, crop.flip(-1))
+        flips += not torch.equal(ours, crop)
+    assert 35 < flips < 65
 
 
 def test_views_depend_on_their_seed_and_not_on_the_workers(clip, root, monkeypatch):
