@@ -11,6 +11,7 @@ from benchmarks.generated import save_tiny_clip
 from benchmarks.plain import plain_backbone
 from vlprompt import QKV, Prompts, UserError
 from vlprompt.classes import Classes
+from vlprompt.model import products
 from vlprompt.model.backbone import Backbone, build_model, load_backbone
 from vlprompt.model.catalog import look_up
 from vlprompt.model.tower import RowBudget
@@ -23,6 +24,15 @@ LAYOUTS = {
     "front": lambda name, i: [name, range(3), "."],
     "class-specific": lambda name, i: [range(3 * i, 3 * i + 3), f"{name}."],
 }
+
+
+@pytest.fixture(params=["torch", "oneDNN"])
+def library(request, monkeypatch):
+    """Each way to multiply, whichever this CPU would get."""
+    if request.param == "oneDNN" and not products.HAS_ONEDNN:
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(products, "USE_ONEDNN", request.param == "oneDNN")
+    return request.param
 
 
 def leaf(*shape):
@@ -69,9 +79,26 @@ def test_sentences_give_stock_open_clips_features(teacher, names):
     assert_near(clip.encode_sentences(sentences), clip.model.encode_text(clip.tokenizer.stock(sentences)), 2e-5)
 
 
+@pytest.mark.parametrize("scale", [1, 1.7])
+@pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
+@pytest.mark.parametrize("trained", ["", "weight", "bias"])
+def test_products_and_their_first_two_derivatives(library, scale, shape, trained):
+    """Slices, and the gradient of a sum, are not contiguous."""
+    source = leaf(3, 5, 2 * shape[1])
+    weight, bias = torch.randn(2 * shape[0], shape[1])[shape[0] :], torch.randn(2 * shape[0])[shape[0] :]
+    leaves = [source, *(t.requires_grad_() for name, t in (("weight", weight), ("bias", bias)) if name == trained)]
+    x = source[..., ::2]
+    fast, plain = products.linear(x, weight, bias, scale), scale * x @ weight.T + bias
+    assert ("OneDNN" in fast.grad_fn.name()) == (library == "oneDNN" and not trained)
+    assert_equal_paths(fast, plain, leaves)
+    assert_equal_paths(fast.sum(), plain.sum(), leaves)
+    slopes = (torch.autograd.grad(y.square().sum(), source, create_graph=True)[0] for y in (fast, plain))
+    assert_equal_paths(*slopes, leaves)
+
+
 @pytest.mark.parametrize("kind", ["one", "qkv"])
 @pytest.mark.parametrize("depth", [1, 2, 11, 12])
-def test_deep_prompts_in_both_towers(clip, kind, depth):
+def test_deep_prompts_in_both_towers(library, clip, kind, depth):
     plain, text = plain_backbone(clip), tokenized(clip, [f"{a} {b}" for a in "abcde" for b in ("x", "y z", "x y")])
     prompts, leaves = deep_prompts(clip.text.width, depth, kind)
     assert_equal_paths(clip.text(text, prompts), plain.text(text, prompts), leaves)

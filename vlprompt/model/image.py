@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from open_clip.transformer import VisionTransformer
 from torch import Tensor
 
 from vlprompt.errors import UserError
 from vlprompt.model.layers import attention, run_layers
+from vlprompt.model.products import linear
 from vlprompt.model.prompts import Prompts, by_layer
 from vlprompt.model.tower import Callback, Job, RowBudget, Tower
 
@@ -67,7 +67,7 @@ class ImageTower(Tower):
         visual = self.visual
         height, width = visual.conv1.kernel_size
         patches = images.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
-        x = F.linear(patches.flatten(3).flatten(1, 2), visual.conv1.weight.flatten(1), visual.conv1.bias)
+        x = linear(patches.flatten(3).flatten(1, 2), visual.conv1.weight.flatten(1), visual.conv1.bias)
         x = torch.cat([visual.class_embedding.expand(x.shape[0], 1, -1), x], dim=1)
         return visual.ln_pre(x + visual.positional_embedding)
 

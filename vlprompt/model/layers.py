@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from open_clip.transformer import QuickGELU
 from torch import Tensor
 
+from vlprompt.model.products import linear
 from vlprompt.model.prompts import QKV
 
 Block = Any  # open_clip's ResidualAttentionBlock, which has no type information
@@ -45,7 +46,8 @@ def run_layers(blocks: Sequence[Block], x: Tensor, prompts: Sequence[QKV], atten
             if i == len(prompts) - 1 and not last:
                 x = _prepend(prompts[i].query, x)
                 q = _prepend(_project(block, block.ln_1(prompts[i].query), query), q)
-        x = x + block.ls_1(block.attn.out_proj(attend(q, kv, block.attn.num_heads, last)))
+        attended = attend(q, kv, block.attn.num_heads, last)
+        x = x + block.ls_1(linear(attended, block.attn.out_proj.weight, block.attn.out_proj.bias))
         x = x + block.ls_2(_mlp(block.mlp, block.ln_2(x)))
     return x
 
@@ -56,7 +58,7 @@ def attention(queries: Tensor, keys_values: Tensor, heads: int, mask: Tensor | N
 
 
 def _project(block: Block, x: Tensor, part: slice) -> Tensor:
-    return F.linear(x, block.attn.in_proj_weight[part], block.attn.in_proj_bias[part])
+    return linear(x, block.attn.in_proj_weight[part], block.attn.in_proj_bias[part])
 
 
 def _prepend(prompt: Tensor, x: Tensor) -> Tensor:
@@ -65,9 +67,9 @@ def _prepend(prompt: Tensor, x: Tensor) -> Tensor:
 
 def _mlp(mlp: Any, x: Tensor) -> Tensor:
     if not isinstance(mlp.gelu, QuickGELU):
-        return mlp(x)
+        return linear(mlp.gelu(linear(x, mlp.c_fc.weight, mlp.c_fc.bias)), mlp.c_proj.weight, mlp.c_proj.bias)
     # QuickGELU(h) = silu(s h) / s. With s folded into the two products it is one pass over memory, not three.
     s = QUICK_GELU_SLOPE
-    hidden = torch.addmm(s * mlp.c_fc.bias, x.flatten(0, 1), mlp.c_fc.weight.T, alpha=s)
+    hidden = linear(x, mlp.c_fc.weight, s * mlp.c_fc.bias, scale=s)
     hidden = F.silu(hidden, inplace=not hidden.requires_grad)
-    return torch.addmm(mlp.c_proj.bias, hidden, mlp.c_proj.weight.T, alpha=1 / s).view_as(x)
+    return linear(hidden, mlp.c_proj.weight, mlp.c_proj.bias, scale=1 / s)

@@ -1,0 +1,40 @@
+"""The towers' matrix products, which are nearly all of their time."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# torch multiplies with MKL, which leaves AMD's AVX-512 unused. oneDNN, also in torch, is twice as fast there.
+_CPU = torch.cpu.get_capabilities()
+HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")  # eager mode has no public way to ask for it
+USE_ONEDNN = HAS_ONEDNN and "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f", False)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, scale: float = 1.0) -> Tensor:
+    """`scale * x @ weight.T + bias`."""
+    frozen = not (weight.requires_grad or (bias is not None and bias.requires_grad))
+    if USE_ONEDNN and frozen and x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling():
+        return _OneDNN.apply(x, weight, bias, scale)
+    if scale == 1:
+        return F.linear(x, weight, bias)
+    bias = weight.new_zeros(()) if bias is None else bias
+    return torch.addmm(bias, x.flatten(0, -2), weight.T, alpha=scale).unflatten(0, x.shape[:-1])
+
+
+class _OneDNN(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.scale = scale
+        product = torch.ops.mkldnn._linear_pointwise
+        if scale == 1:
+            return product(x, weight, bias, "none", [], "")
+        if x.shape[-1] <= len(weight):  # the narrower side is the cheaper to scale
+            return product(x * scale, weight, bias, "none", [], "")
+        return product(x, weight, None if bias is None else bias / scale, "none", [], "").mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return linear(gradient, ctx.saved_tensors[0].T, scale=ctx.scale), None, None, None
