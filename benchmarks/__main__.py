@@ -8,6 +8,7 @@ from benchmarks import commands, growth, scale, speed
 
 BENCHMARKS = {
     "speed": speed.compare,
+    "libraries": speed.libraries,
     "memory": speed.memory,
     "classes": scale.exact_loss,
     "templates": scale.templates,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from open_clip import IMAGENET_CLASSNAMES
@@ -10,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.measure import backbone, in_a_new_process, random_images, step_of, timed, trainer_on
 from benchmarks.plain import plain_backbone
+from vlprompt.model import products
 from vlprompt.model.backbone import Backbone
 from vlprompt.model.method import Classifier
 
@@ -58,7 +60,14 @@ def matmul_rate() -> float:
     clip = backbone()
     rows = 1024 if clip.device.type == "cpu" else 65536
     x, weight = (torch.randn(n, 768, device=clip.device).to(clip.image.dtype) for n in (rows, 3072))
-    return 2 * rows * 768 * 3072 / timed(lambda: x @ weight.T, budget=1).seconds
+    return 2 * rows * 768 * 3072 / timed(lambda: products.linear(x, weight), budget=1).seconds
+
+
+def operations(work: Work) -> int:
+    """Those of its matrix products. torch cannot count oneDNN's."""
+    with patch.object(products, "USE_ONEDNN", False), FlopCounterMode(display=False) as counter:
+        work()
+    return counter.get_total_flops()
 
 
 def compare() -> Iterator[dict[str, Any]]:
@@ -67,8 +76,7 @@ def compare() -> Iterator[dict[str, Any]]:
     print(f"Matrix products run at {rate / 1e9:,.0f} GFLOP/s on {clip.device}, {torch.get_num_threads()} threads.")
     for name, build in CASES.items():
         work = build(clip)
-        with FlopCounterMode(display=False) as counter:  # also the warm-up
-            work()
+        count = operations(work)  # also the warm-up
         ours = timed(work)
         if "cached" not in name:
             cut, padded = (timed(build(plain_backbone(clip, cut=cut))) for cut in (True, False))
@@ -79,11 +87,24 @@ def compare() -> Iterator[dict[str, Any]]:
             "Cut s": cut.seconds,
             "x padded": padded.seconds / ours.seconds,
             "x cut": cut.seconds / ours.seconds,
-            "% of matmul rate": round(100 * counter.get_total_flops() / ours.seconds / rate),
+            "% of matmul rate": round(100 * count / ours.seconds / rate),
             "Ours GB": ours.peak_gb,
             "Padded GB": padded.peak_gb,
         }
         release_memory()
+
+
+def libraries() -> Iterator[dict[str, Any]]:
+    """Our own work with torch's usual products, and with oneDNN's, whichever this CPU gets by default."""
+    if not products.HAS_ONEDNN or backbone().device.type != "cpu":
+        return
+    for name, build in CASES.items():
+        work, seconds = build(backbone()), []
+        for chosen in (False, True):
+            with patch.object(products, "USE_ONEDNN", chosen):
+                work()
+                seconds.append(timed(work).seconds)
+        yield {"Work": name, "torch s": seconds[0], "oneDNN s": seconds[1], "Ratio": seconds[0] / seconds[1]}
 
 
 def release_memory() -> None:

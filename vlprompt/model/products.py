@@ -1,5 +1,6 @@
 """The towers' matrix products, which are nearly all of their time."""
 
+import os
 from typing import Any
 
 import torch
@@ -10,6 +11,10 @@ from torch import Tensor
 _CPU = torch.cpu.get_capabilities()
 HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")  # eager mode has no public way to ask for it
 USE_ONEDNN = HAS_ONEDNN and "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f", False)
+if USE_ONEDNN:
+    # torch and oneDNN each keep kernels for 1,024 shapes. Sampled classes bring new ones at every step: gigabytes.
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, scale: float = 1.0) -> Tensor:
