@@ -115,7 +115,9 @@ def to_node(flat: Mapping[str, Any]) -> CfgNode:
         *parents, leaf = key.split(".")
         node = root
         for parent in parents:
-            node = node.setdefault(parent, CfgNode())
+            if parent not in node:  # not setdefault: making a node for every key would be most of a grid's planning
+                node[parent] = CfgNode()
+            node = node[parent]
         node[leaf] = value
     return root
 
