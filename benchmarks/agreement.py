@@ -17,11 +17,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from vlprompt import build_trainer
-from vlprompt.engine import scoring
-from vlprompt.engine.features import Features
-from vlprompt.engine.settings import resolve
+from vlprompt.evaluate.classifier import zero_shot
+from vlprompt.evaluate.metrics import accuracy
+from vlprompt.evaluate.scoring import ImageSet, classify
 from vlprompt.model.backbone import load_backbone
+from vlprompt.model.features import Features
+from vlprompt.runs.run import Run
+from vlprompt.settings.resolution import resolve
 
 PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
@@ -39,20 +41,20 @@ def main() -> None:
     assets = Path(os.environ["VLPROMPT_TEST_ASSETS"])
     stored = json.loads((assets / "reference" / "zeroshot.json").read_text())["caltech101"]["among_all"]
     given = {"TRAINER.NAME": "ZeroshotCLIP", "TRAINER.ZEROSHOTCLIP.PREC": "fp32", "DATASET.NAME": "caltech101"}
-    trainer = build_trainer(resolve([({**given, "DATASET.ROOT": str(assets / "data")}, "")]))
-    images = scoring.ImageSet(trainer.dataset)
-    logits = scoring.model_outputs(trainer, images, keep=True).kept["logits"]
+    run = Run(resolve([({**given, "DATASET.ROOT": str(assets / "data")}, "")]))
+    images = ImageSet(run.dataset)
+    logits = classify(zero_shot(run.cfg, run.dataset.classes, photos=False), images, run.world, keep=True)["logits"]
     said = logits.argmax(-1)
-    print(f"fp32: accuracy {scoring.accuracy(images.items, said.numpy()):.3f}")
+    print(f"fp32: accuracy {accuracy(images.labels, said.tolist()):.3f}")
     print(f"{(said != torch.tensor(stored)).sum()} of {len(stored):,} predictions differ from the original code's.")
 
     margins, order = logits.topk(2).values.diff().abs().flatten().sort()
     tried = order[: int(sys.argv[1]) if sys.argv[1:] else None]
-    half = load_backbone("ViT-B/16", trainer.device, half=True)
+    half = load_backbone("ViT-B/16", run.world.device, half=True)
     with WideProducts():
-        classes = torch.nn.functional.normalize(half.encode_sentences(trainer.classes.sentences()), dim=-1)
-        tower = Features(half, trainer.transform(trainer.dataset))
-        rough = half.scale * (tower.of([images.items[i]._replace(label=0) for i in tried]) @ classes.T).cpu()
+        classes = torch.nn.functional.normalize(half.encode_sentences(run.dataset.classes.sentences()), dim=-1)
+        tower = Features(half, half.transform(photos=False))
+        rough = half.scale * (tower.of([images.items[i] for i in tried]) @ classes.T).cpu()
     print(f"fp16: {(rough.argmax(-1) != said[tried]).sum()} of the {len(tried):,} closest predictions change.")
     print(f"Its largest logit error is {(rough - logits[tried]).abs().max():.3f}.")
     if len(tried) < len(order):

@@ -5,14 +5,17 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.generated import copy_results, write_eurosat
 from benchmarks.measure import random_images, timed, unit_vectors
-from vlprompt import build_trainer
-from vlprompt.engine import scoring
-from vlprompt.engine.settings import resolve
+from vlprompt.evaluate.classifier import MethodClassifier
+from vlprompt.evaluate.scoring import ImageSet, predict
+from vlprompt.runs.run import Run
+from vlprompt.settings.build import build_features
+from vlprompt.settings.resolution import resolve
 
 CLASSES, TEST_IMAGES = 10, 8100  # EuroSAT's
 
@@ -28,13 +31,14 @@ def commands() -> Iterator[dict[str, Any]]:
         os.environ["VLPROMPT_CACHE"] = str(root / "cache")
         image = write_eurosat(root, {"train": 13500, "val": 5400, "test": TEST_IMAGES}, CLASSES)
         given = {"TRAINER.NAME": "CoOp", "DATASET.NAME": "eurosat", "DATASET.ROOT": folder}
-        trainer = build_trainer(resolve([(given, "")]))
-        tower, images = trainer.frozen_features(), scoring.ImageSet(trainer.dataset)
-        tower.encode = lambda pixels: unit_vectors(len(pixels), trainer.model.clip.width)  # stand-ins fill the cache
-        tower.of(images.items)
-        pixels = random_images(25).to(trainer.model.clip.image.dtype)
-        plain = timed(lambda: trainer.model.clip.model.encode_image(pixels)).seconds * TEST_IMAGES / 25
-        ours = timed(lambda: scoring.model_outputs(trainer, images)).seconds
+        coop = Run(resolve([(given, "")]))
+        tower, images, clip = build_features(coop.cfg, photos=False), ImageSet(coop.dataset), coop.model.clip
+        tower.encode = lambda pixels: unit_vectors(len(pixels), clip.width)  # stand-ins fill the cache
+        tower.of(images.items, by_image=True)
+        pixels = random_images(25).to(clip.image.dtype)
+        plain = timed(lambda: clip.model.encode_image(pixels)).seconds * TEST_IMAGES / 25
+        classifier = partial(MethodClassifier, coop.cfg, coop.model, coop.dataset.classes, photos=False)
+        ours = timed(lambda: predict(classifier(), ImageSet(coop.dataset), coop.world)).seconds
         yield {"Command": f"Scoring 8,100 cached images, in process: {plain / ours:,.0f}x (extrapolated)", "s": ours}
 
         run = ["run", "fewshot", "--trainer", "CoOp", "--dataset", "eurosat", "--root", root, "--output", root / "out"]

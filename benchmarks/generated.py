@@ -1,7 +1,6 @@
 """A tiny random CLIP, and datasets and output folders of any size."""
 
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,7 @@ def save_tiny_clip(folder: Path, vision: Any, text: Any, embed_dim: int = 32, **
 
 
 def write_eurosat(root: Path, counts: Mapping[str, int], classes: int) -> Path:
-    """EuroSAT's layout, with `counts` images in its splits. All are links to the one that is returned."""
+    """EuroSAT's layout, with `counts` images in its splits. Each is the returned one, with other last bytes."""
     folder = root / "eurosat"
     rows = {
         split: [[f"c{i % classes}/{split}{i}.jpg", i % classes, f"land {i % classes}"] for i in range(count)]
@@ -41,8 +40,8 @@ def write_eurosat(root: Path, counts: Mapping[str, int], classes: int) -> Path:
         (folder / f"2750/c{label}").mkdir(parents=True)
     image = folder / "image.jpg"
     Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8)).save(image)
-    for name, _, _ in (row for own in rows.values() for row in own):
-        os.link(image, folder / "2750" / str(name))
+    for name, _, _ in (row for split in rows.values() for row in split):
+        (folder / "2750" / str(name)).write_bytes(image.read_bytes() + str(name).encode())
     (folder / "split_zhou_EuroSAT.json").write_text(json.dumps(rows))
     return image
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from vlprompt import TRAINER_REGISTRY, Trainer, build_trainer
+from vlprompt import TRAINER_REGISTRY, Trainer
 from vlprompt.classes import Classes
-from vlprompt.engine.inputs import Inputs
-from vlprompt.engine.settings import resolve
-from vlprompt.engine.world import get_world
 from vlprompt.model.backbone import Backbone, build_model
+from vlprompt.settings.resolution import resolve
+from vlprompt.train.batches import Inputs
+from vlprompt.world import get_world
 
 BACKBONE = "ViT-B/16"
 TEACHER_WIDTH = 768
@@ -54,8 +54,8 @@ def backbone() -> Backbone:
 def trainer_on(clip: Backbone, name: str, names: Sequence[str], **own: Any) -> Trainer:
     """RPP gets stand-in class features for its teacher."""
     cls = TRAINER_REGISTRY.get(name)
-    trainer = build_trainer(resolve([({"TRAINER.NAME": name, cls.section(): own}, "")]))
-    trainer.model = cls.module(trainer.settings, clip, Classes(tuple(names))).to(clip.device)
+    trainer = cls(resolve([({"TRAINER.NAME": name, cls.section(): own}, "")]))
+    trainer.setup(cls.module(trainer.settings, clip, Classes(tuple(names))).to(clip.device), dataset=None)
     if name == "RPP":
         trainer.model.teacher_classes = 100 * unit_vectors(len(names), TEACHER_WIDTH)
     return trainer

@@ -13,7 +13,7 @@ from benchmarks.measure import backbone, in_a_new_process, random_images, step_o
 from benchmarks.plain import plain_backbone
 from vlprompt.model import products
 from vlprompt.model.backbone import Backbone
-from vlprompt.model.method import Classifier
+from vlprompt.model.method import Head
 
 Work = Callable[[], object]
 PHRASE = {"CTX_INIT": "a photo of a"}
@@ -31,7 +31,7 @@ def step(clip: Backbone, name: str, classes: int, batch: int, cached: bool = Fal
 
 def cocoop_evaluation(clip: Backbone) -> Work:
     model, images = trainer_on(clip, "CoCoOp", IMAGENET_CLASSNAMES[:100], **PHRASE).model, random_images(4)
-    classifier = Classifier(model, model.classes)
+    classifier = Head(model, model.classes)
     return lambda: classifier(model.image_features(images))
 
 

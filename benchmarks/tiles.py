@@ -11,18 +11,18 @@ from collections import Counter
 import torch
 from PIL import Image, ImageOps
 
-from vlprompt import build_trainer
 from vlprompt.data.sampling import by_label
-from vlprompt.engine.settings import resolve
-from vlprompt.experiments import marks
+from vlprompt.runs.run import Run
+from vlprompt.settings.resolution import resolve
+from vlprompt.tools import marks
 
 SIDE = 224
 
 
 def main() -> None:
     given = {"TRAINER.NAME": "ZeroshotCLIP", "DATASET.NAME": "caltech101", "DATASET.ROOT": sys.argv[1]}
-    trainer, pictures = build_trainer(resolve([(given, "")])), int(sys.argv[2]) if sys.argv[2:] else 40
-    classes = [rows for rows in by_label(trainer.dataset.test).values() if rows[0].classname != "face"]
+    run, pictures = Run(resolve([(given, "")])), int(sys.argv[2]) if sys.argv[2:] else 40
+    classes = [rows for rows in by_label(run.dataset.test).values() if rows[0].classname != "face"]
     generator, found, boxes = random.Random(0), Counter[str](), marks.grid_boxes((2 * SIDE, 2 * SIDE), 2, 2)
     for _ in range(pictures):
         tiles, picture = (
@@ -33,9 +33,9 @@ def main() -> None:
             picture.paste(
                 ImageOps.fit(Image.open(tile.impath).convert("RGB"), (SIDE, SIDE)), (int(box[0]), int(box[1]))
             )
-        texts = [trainer.classes.sentences()[tile.label] for tile in tiles]
+        texts = [run.dataset.classes.sentences()[tile.label] for tile in tiles]
         for way in ("circle", "crop"):
-            logits = marks.region_logits(trainer.frozen(), picture, boxes, texts, crop=way == "crop")
+            logits = marks.region_logits(run.model.clip, picture, boxes, texts, crop=way == "crop")
             for how, scores in (("each text alone", logits), ("four texts matched", marks.match(logits))):
                 found[f"{way}, {how}"] += int((scores.argmax(-1) == torch.arange(4)).sum())
     for name, count in found.items():

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,8 +8,10 @@ import torch
 from helpers import TEXT, VISION, Command, write_split_dataset
 
 from benchmarks.generated import save_tiny_clip
-from vlprompt.engine.trainer import Trainer
+from vlprompt import DATASET_REGISTRY, TRAINER_REGISTRY
 from vlprompt.model.backbone import load_backbone
+from vlprompt.registry import _import_plugins
+from vlprompt.train.trainer import Trainer
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -90,3 +93,22 @@ def stop_at(monkeypatch):
         monkeypatch.setattr(Trainer, "inputs", stopping)
 
     return arm
+
+
+@pytest.fixture
+def plugins(monkeypatch, tmp_path):
+    """Undoes what plugins register. Calling it forgets their modules, as a new process would."""
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for registry in (TRAINER_REGISTRY, DATASET_REGISTRY):
+        list(registry)
+        monkeypatch.setattr(registry, "_classes", dict(registry._classes))
+
+    def forget():
+        _import_plugins.cache_clear()
+        for name, module in list(sys.modules.items()):
+            if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+                del sys.modules[name]
+
+    yield forget
+    forget()

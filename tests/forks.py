@@ -13,7 +13,7 @@ import torch
 from vlprompt.cli.main import main
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["vlprompt.experiments.grid", "timm"])
+FORKS.set_forkserver_preload(["vlprompt.runs.dispatch", "timm"])
 
 
 def start(words, before=None, **environment):

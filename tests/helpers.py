@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 from vlprompt import TRAINER_REGISTRY
 from vlprompt.classes import Classes
 from vlprompt.cli.main import main
-from vlprompt.engine.inputs import Inputs
-from vlprompt.engine.settings import resolve
-from vlprompt.engine.trainer import build_trainer
+from vlprompt.settings.build import build_method
+from vlprompt.settings.resolution import resolve
+from vlprompt.train.batches import Inputs
 
 CHECKOUT = Path(__file__).parents[1]
 VISION = {"image_size": 224, "patch_size": 56, "layers": 12, "width": 48, "head_width": 16}
@@ -114,9 +114,8 @@ def make_trainer(name, backbone, classnames=NAMES, general=None, **own):
     """A trainer with classes and no dataset."""
     section = TRAINER_REGISTRY.get(name).section()
     settings = {"TRAINER.NAME": name, "MODEL.BACKBONE.NAME": backbone, "DEVICE": "cpu", section: own, **(general or {})}
-    trainer = build_trainer(resolve([(settings, "")]))
-    trainer.classes = Classes(tuple(classnames))
-    return trainer
+    cfg = resolve([(settings, "")])
+    return TRAINER_REGISTRY.get(name)(cfg).setup(build_method(cfg, Classes(tuple(classnames))), None)
 
 
 def inputs_for(trainer, images, labels, teacher_features=None):

@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 from helpers import TRAINERS
 
-from vlprompt import UserError, config
-from vlprompt.engine import recipes
-from vlprompt.engine.optimization import scheduled_rate
-from vlprompt.engine.settings import resolve
-from vlprompt.experiments.planning import Grid
+from vlprompt import UserError
+from vlprompt.runs.grid import Grid
+from vlprompt.settings import recipes, schema
+from vlprompt.settings.resolution import resolve
+from vlprompt.train.optimization import scheduled_rate
 
 
 def settings(**changes):
-    return dict(config.flatten(resolve([({"TRAINER.NAME": "coop", **changes}, "")])))
+    return dict(schema.flatten(resolve([({"TRAINER.NAME": "coop", **changes}, "")])))
 
 
 @pytest.mark.parametrize(
@@ -69,19 +69,19 @@ def test_bad_settings_are_named(key, written, cause):
 def test_bad_files_are_refused(text, cause):
     Path("bad.yaml").write_text(text)
     with pytest.raises(UserError, match=cause):
-        recipes.from_files(["bad.yaml"], {"TRAINER.NAME": "CoOp"})
+        recipes.from_files(None, "bad.yaml", {"TRAINER.NAME": "CoOp"})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_recipe_saved_on_windows(encoding):
     Path("r.yaml").write_text("TRAINER:\r\n  COOP:\r\n    CTX_INIT: a café\r\nTEST:\r\n", encoding=encoding, newline="")
-    assert recipes.from_files(["r.yaml"], {"TRAINER.NAME": "CoOp"}).TRAINER.COOP.CTX_INIT == "a café"
+    assert recipes.from_files(None, "r.yaml", {"TRAINER.NAME": "CoOp"}).TRAINER.COOP.CTX_INIT == "a café"
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_every_recipe_and_variant_resolves(trainer):
     for name in recipes.names(trainer) or [""]:
-        variants = ["", *recipes.variants(recipes.read(recipes.find(trainer, name, "", "")), "")]
+        variants = ["", *recipes.Recipe.read(recipes.find(trainer, name, "", "")).section("VARIANTS")]
         runs = Grid("fewshot", [trainer], ["all"], recipe=name, variants=variants).runs()
         assert len(runs) == 11 * len(variants)
 

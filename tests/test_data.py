@@ -15,22 +15,21 @@ from helpers import NAMES, write_class_folders, write_image, write_split_dataset
 from PIL import Image
 from torchvision.transforms import InterpolationMode, PILToTensor, RandomResizedCrop
 
-from vlprompt import DATASET_REGISTRY, SplitFileDataset, UserError, config
+from vlprompt import DATASET_REGISTRY, SplitFileDataset, UserError
 from vlprompt.data import listing
 from vlprompt.data.base import BENCHMARKS
 from vlprompt.data.loader import load_batches
 from vlprompt.data.transforms import OPERATIONS, Transform, View
 from vlprompt.data.wordnet import wnids
-from vlprompt.engine import recipes
-from vlprompt.engine.features import augmented, scoring_transform
+from vlprompt.settings import recipes, schema
 
 CPU = torch.device("cpu")
 
 
 def dataset(name, root, **options):
-    settings = {**config.TRAINING, **config.RUNNING}
-    config.merge(settings, {"SEED": options.pop("SEED", 1), "DATASET": {"ROOT": str(root), **options}})
-    return DATASET_REGISTRY.get(name)(config.to_node(settings))
+    settings = {**schema.TRAINING, **schema.RUNNING}
+    schema.merge(settings, {"SEED": options.pop("SEED", 1), "DATASET": {"ROOT": str(root), **options}})
+    return DATASET_REGISTRY.get(name)(schema.to_node(settings))
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +54,12 @@ def test_a_coop_folder_is_read_as_it_is_and_never_written_to(cls, tmp_path):
 
 @pytest.mark.parametrize("cls", [c for c in DATASET_REGISTRY if c.key != "own_images"], ids=lambda c: c.key)
 def test_each_dataset_has_its_config_file(cls):
-    assert recipes.read(recipes.shipped("datasets", f"{cls.key}.yaml"))["DATASET"]["NAME"] == cls.__name__
+    assert recipes.read_yaml(recipes.shipped("datasets", f"{cls.key}.yaml"))["DATASET"]["NAME"] == cls.__name__
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_a_missing_dataset_fails_before_any_model_loads(name, command, tmp_path, monkeypatch):
-    monkeypatch.setattr("vlprompt.engine.trainer.load_backbone", lambda *a, **k: pytest.fail("a model was loaded"))
+    monkeypatch.setattr("vlprompt.settings.build.load_backbone", lambda *a, **k: pytest.fail("a model was loaded"))
     message = command.refused(*command.words("CoOp", "--root", tmp_path / "empty", dataset=name))
     assert f"vlprompt data download {name}" in message
     assert str(tmp_path / "empty" / DATASET_REGISTRY.get(name).folder) in message
@@ -167,13 +166,12 @@ def test_the_scoring_transform_is_open_clips(clip, tmp_path):
     stock = open_clip.image_transform(224, is_train=False)
     for size in ((300, 200), (97, 341), (224, 224)):
         path = write_image(tmp_path / "image.png", size=size)
-        (ours,) = load_batches([[View(str(path))]], scoring_transform(clip, photos=False), CPU, 0)
+        (ours,) = load_batches([[View(str(path))]], clip.transform(photos=False), CPU, 0)
         assert torch.equal(ours[0], stock(Image.open(path)))
 
 
 def test_training_crops_and_flips_are_torchvisions(clip, tmp_path):
-    options = config.to_node({"TRANSFORMS": ("random_flip", "random_resized_crop"), "RRCROP_SCALE": (0.3, 0.9)})
-    transform = augmented(scoring_transform(clip, photos=False), options)
+    transform = clip.transform(photos=False).augmented(("random_flip", "random_resized_crop"), (0.3, 0.9))
     stock = RandomResizedCrop(224, (0.3, 0.9), interpolation=InterpolationMode.BICUBIC)
     image, flips = Image.open(write_image(tmp_path / "image.png", size=(90, 60))), 0
     for seed in range(100):
@@ -185,10 +183,9 @@ def test_training_crops_and_flips_are_torchvisions(clip, tmp_path):
 
 
 def test_views_depend_on_their_seed_and_not_on_the_workers(clip, root, monkeypatch):
-    options = config.to_node(
-        {"TRANSFORMS": ("randaugment2", "random_flip", "random_resized_crop"), "RRCROP_SCALE": (0.08, 1)}
+    transform = clip.transform(photos=False).augmented(
+        ("randaugment2", "random_flip", "random_resized_crop"), (0.08, 1)
     )
-    transform = augmented(scoring_transform(clip, photos=False), options)
     batches = [[View(str(root / "eurosat/2750/c0/train0.jpg"), seed)] for seed in (1, 2, 1)]
     state = torch.get_rng_state()
     alone = list(load_batches(batches, transform, CPU, 0))
@@ -210,7 +207,7 @@ def test_decoding_workers_are_forked_also_in_a_spawned_process(clip, monkeypatch
     monkeypatch.setattr(torch, "get_num_threads", lambda: -8)
     monkeypatch.setattr(Transform, "load", lambda self, view: torch.tensor(os.getpid()))
     monkeypatch.setattr(Transform, "normalize", lambda self, pixels, device: pixels)
-    (pid,) = load_batches([[View("nowhere.jpg")]], scoring_transform(clip, photos=False), CPU, 1)
+    (pid,) = load_batches([[View("nowhere.jpg")]], clip.transform(photos=False), CPU, 1)
     assert pid.item() != os.getpid()
 
 

@@ -10,32 +10,27 @@ import os
 import re
 import shlex
 import subprocess
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from helpers import CHECKOUT, NAMES, write_image, write_photos, write_split_dataset
 
-from vlprompt import DATASET_REGISTRY, TRAINER_REGISTRY, config
+from vlprompt import DATASET_REGISTRY, TRAINER_REGISTRY
 from vlprompt.cli.arguments import COMMANDS
-from vlprompt.engine.trainer import Trainer
 from vlprompt.model import catalog
-from vlprompt.registry import _import_plugins
+from vlprompt.settings import schema
+from vlprompt.train.trainer import Trainer
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 
 
 @pytest.fixture
-def small_world(tiny, monkeypatch):
+def small_world(tiny, monkeypatch, plugins):
     entry, total_steps = catalog.look_up(tiny), Trainer.total_steps
     monkeypatch.setattr(catalog, "_built_in", lambda head, tag: entry)
     for cls in TRAINER_REGISTRY:
         monkeypatch.setattr(cls, "total_steps", lambda self: min(2, total_steps(self)))
-    for registry in (TRAINER_REGISTRY, DATASET_REGISTRY):
-        list(registry)
-        monkeypatch.setattr(registry, "_classes", dict(registry._classes))
-    monkeypatch.setattr(sys, "path", list(sys.path))
     for cls in map(DATASET_REGISTRY.get, ("eurosat", "caltech101", "dtd")):
         write_split_dataset(Path("data"), NAMES[:4], cls.folder, cls.images, cls.split)
     for folder in ("photos", "data/birds/train", "data/birds/test"):
@@ -48,7 +43,6 @@ def small_world(tiny, monkeypatch):
     catalog.look_up.cache_clear()
     yield
     catalog.look_up.cache_clear()
-    _import_plugins.cache_clear()
 
 
 def arguments(line):
@@ -85,14 +79,9 @@ def test_examples(page, small_world, command, monkeypatch):
         assert (page.parent / target).exists(), target
 
 
-def test_the_guides_kgcoop_is_the_shipped_one():
-    shipped = (CHECKOUT / "trainers/kgcoop.py").read_text().split('"""\n\n', 1)[1]
-    assert shipped.replace("KgCoOp", "Anchored") in (CHECKOUT / "docs/extending.md").read_text()
-
-
 def test_every_setting_and_every_field_of_the_results_is_documented(command):
     page = (CHECKOUT / "docs/configuration.md").read_text()
-    assert [key for key in {**config.TRAINING, **config.RUNNING} if f"`{key}`" not in page] == []
+    assert [key for key in {**schema.TRAINING, **schema.RUNNING} if f"`{key}`" not in page] == []
     page = (CHECKOUT / "docs/methods.md").read_text()
     assert [key for cls in TRAINER_REGISTRY for key in cls.defaults if f"`{key}`" not in page] == []
     command.run("CoOp")

@@ -10,8 +10,9 @@ from safetensors.torch import save_file
 
 import vlprompt
 from vlprompt import UserError, files
-from vlprompt.engine import recipes, tensor_file
-from vlprompt.engine.prompt_file import read_prompts
+from vlprompt.interop.checkpoints import read_prompts
+from vlprompt.settings import recipes
+from vlprompt.storage import tensor_file
 
 STORED = CHECKOUT / "tests" / "fixtures" / "v1"
 
@@ -50,7 +51,7 @@ def test_a_checkpoint_resumes(command, tiny):
 
 
 def test_a_config():
-    cfg = recipes.from_files([STORED / "config.yaml"], {})
+    cfg = recipes.from_files(None, STORED / "config.yaml", {})
     assert (cfg.TRAINER.NAME, cfg.TRAINER.MAPLE.PROMPT_DEPTH, cfg.OPTIM.LR) == ("MaPLe", 9, 0.0035)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import assert_near
 
-from vlprompt.engine.trainer import Trainer
+from vlprompt.train.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

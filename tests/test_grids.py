@@ -1,16 +1,15 @@
 """Grids, plugins, and noticing that a method's code has changed."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
 from helpers import assert_identical
 from safetensors.torch import load_file
 
-from vlprompt import DATASET_REGISTRY, TRAINER_REGISTRY
+from vlprompt import TRAINER_REGISTRY
 from vlprompt.model import backbone
-from vlprompt.runs import RunFolder
+from vlprompt.storage.folder import RunFolder
 
 PLUGIN = '''
 """A method that uses every hook."""
@@ -57,28 +56,15 @@ class Lands(EuroSAT):
 
 
 @pytest.fixture
-def edit(monkeypatch):
+def edit(plugins):
     """Writes the plugin, and forgets it as a new process would."""
-    list(TRAINER_REGISTRY), list(DATASET_REGISTRY)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    for registry in (TRAINER_REGISTRY, DATASET_REGISTRY):
-        monkeypatch.setattr(registry, "_classes", dict(registry._classes))
-
-    def forget():
-        from vlprompt.registry import _import_plugins
-
-        _import_plugins.cache_clear()
-        for name in ("mine", "helper_of_mine"):
-            sys.modules.pop(name, None)
 
     def write(source=PLUGIN, weight="WEIGHT = 0.1"):
         Path("mine.py").write_text(source)
         Path("helper_of_mine.py").write_text(weight)
-        forget()
+        plugins()
 
-    yield write
-    forget()
+    return write
 
 
 def states(command):

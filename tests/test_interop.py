@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import vlprompt
-from vlprompt.model.method import Classifier
+from vlprompt.model.method import Head
 
 CLASSES = ["sea horse", "river", "forest fire"]
 
@@ -91,8 +91,8 @@ def test_their_checkpoints_import_and_run_no_code(command, tiny, name, own):
     command("import", "theirs", "-o", "ours.safetensors", "--backbone", tiny, *flags)
     predictor, images = vlprompt.load("ours.safetensors", device="cpu"), torch.randn(2, 3, 224, 224)
     assert (predictor.labels, type(predictor.model)) == (CLASSES, type(model))
-    expected = Classifier(model, model.classes)(model.image_features(images))
-    assert_near(predictor.classifier(predictor.model.image_features(images)), expected, 1e-5)
+    expected = Head(model, model.classes)(model.image_features(images))
+    assert_near(predictor.classifier.head(predictor.model.image_features(images)), expected, 1e-5)
     assert not Path("ran").exists()
 
 
@@ -131,7 +131,7 @@ def test_class_weights_work_with_stock_open_clip(command, clip, name):
         vlprompt.load(command.folder(), device="cpu"),
     )
     logits = clip.model.encode_image(images, normalize=True) @ head["weight"].T + head["bias"]
-    assert_near(logits, predictor.classifier(predictor.model.image_features(images)))
+    assert_near(logits, predictor.classifier.head(predictor.model.image_features(images)))
     with safe_open("w.safetensors", "pt") as file:
         assert json.loads(file.metadata()["labels"]) == NAMES
 
@@ -148,7 +148,7 @@ def test_onnx_matches_at_any_batch_size(command, teacher, name, own):
     session, predictor = onnxruntime.InferenceSession("m.onnx"), vlprompt.load(command.folder(), device="cpu")
     for images in (torch.randn(1, 3, 64, 64), torch.randn(5, 3, 64, 64)):
         (logits,) = session.run(["logits"], {"images": images.numpy()})
-        assert_near(torch.from_numpy(logits), predictor.classifier(predictor.model.image_features(images)))
+        assert_near(torch.from_numpy(logits), predictor.classifier.head(predictor.model.image_features(images)))
 
 
 def test_cocoop_cannot_be_exported(command):

@@ -15,7 +15,6 @@ from PIL import Image
 from vlprompt.classes import MAX_CLASSES
 from vlprompt.data.tables import read_class_list
 from vlprompt.data.transforms import View
-from vlprompt.engine.features import scoring_transform
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the cap needs Linux")
 
@@ -118,6 +117,6 @@ def test_runs_and_regions(command):
 
 def test_a_108_megapixel_photo_and_imagenet_21ks_classes_are_within_the_limits(clip):
     Image.new("1", (12000, 9000), 1).save("photo.png")
-    assert scoring_transform(clip, photos=True).load(View("photo.png")).min() == 255
+    assert clip.transform(photos=True).load(View("photo.png")).min() == 255
     Path("classes.txt").write_text("".join(f"c{i}\n" for i in range(21_841)))
     assert len(read_class_list(Path("classes.txt"))) == 21_841

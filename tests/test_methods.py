@@ -24,10 +24,11 @@ import vlprompt
 from benchmarks.generated import save_tiny_clip
 from benchmarks.plain import plain_backbone
 from vlprompt import Batch, UserError
-from vlprompt.engine.trainer import Trainer
+from vlprompt.classes import Classes
 from vlprompt.model.backbone import load_backbone
 from vlprompt.model.contrast import LocalContrast
-from vlprompt.model.method import Classifier
+from vlprompt.model.method import Head
+from vlprompt.train.trainer import Trainer
 
 LABELS = [0, 5, 2, 2]
 
@@ -36,7 +37,7 @@ def ready(name, tiny, teacher, **own):
     """A trainer with perturbed parameters, and a step's inputs."""
     trainer = make_trainer(name, tiny, **({"TEACHER": teacher} if name == "RPP" else {}), **own)
     perturb(trainer.model.eval())
-    frozen, images = trainer.frozen(trainer.teacher_name()), torch.randn(4, 3, 224, 224)
+    frozen, images = load_backbone(trainer.teacher_name() or tiny), torch.randn(4, 3, 224, 224)
     trainer.model.prepare(frozen)
     return trainer, inputs_for(trainer, images, LABELS, F.normalize(torch.randn(4, frozen.width), dim=-1))
 
@@ -124,7 +125,7 @@ def test_rpp_with_tied_prompts_is_ivlp(tiny, teacher, depth):
 def test_rpps_distillation_is_the_formula(tiny, teacher):
     trainer, inputs = ready("RPP", tiny, teacher, KD_WEIGHT=0.5, TEMPERATURE=2.0, TEMPLATES="dataset")
     model, big = trainer.model, load_backbone(teacher)
-    student = Classifier(model, model.classes)(model.image_features(inputs.images))
+    student = Head(model, model.classes)(model.image_features(inputs.images))
     written = big.model.encode_text(big.tokenizer.stock(model.classes.sentences()), normalize=True)
     p, q = (big.scale * inputs.teacher_features @ written.T / 2).softmax(-1), (student / 2).softmax(-1)
     expected = 0.5 * 4 * (p * (p / q).log()).sum(-1).mean()
@@ -255,3 +256,29 @@ def test_an_impossible_pair_is_refused_before_a_download(monkeypatch):
 def test_methods_tied_to_their_classes_refuse_new_ones_before_training(command, words):
     assert "not trained on" in command.refused(*command.words(*words, protocol="base2new"))
     assert not list(command.output.glob("**/*.safetensors"))
+
+
+def test_seen_is_known_for_each_class(tiny, teacher):
+    trainer, inputs = ready("MMRL", tiny, teacher)
+    model, images = trainer.model, trainer.model.image_features(inputs.images)
+    mixed, unseen = Head(model, Classes(("ocean", NAMES[3], "desert"))), Head(model, Classes(("ocean", "desert")))
+    assert mixed.seen.tolist() == [False, True, False]
+    assert_near(mixed(images)[:, [0, 2]], unseen(images))
+    assert_near(mixed(images)[:, 1], Head(model, model.classes)(images)[:, 3])
+    assert not Head(model, Classes(tuple(NAMES), dataset="another")).seen.any()
+
+
+def test_a_class_is_its_label_where_names_repeat():
+    base, new = Classes(("crane", "owl"), ids=(0, 1)), Classes(("crane", "lift"), ids=(2, 3))
+    assert new.among(base) == [-1, -1]
+    assert Classes(("crane", "owl", "crane", "lift"), ids=(0, 1, 2, 3)).among(new) == [-1, -1, 0, 1]
+
+
+@pytest.mark.parametrize(("name", "own"), [("MMRL", {}), ("LinearProbe", {}), ("CoOp", {"CSC": True})])
+def test_the_order_of_classes_changes_no_answer(tiny, teacher, name, own):
+    trainer, inputs = ready(name, tiny, teacher, **own)
+    model, order = trainer.model, [2, 0, 5, 1, 4, 3]
+    images = model.image_features(inputs.images)
+    assert_near(
+        Head(model, Classes(tuple(NAMES[i] for i in order)))(images), Head(model, model.classes)(images)[:, order]
+    )

@@ -16,9 +16,9 @@ import vlprompt
 from vlprompt import UserError
 from vlprompt.data.own import read_source
 from vlprompt.data.tables import read_class_list, read_renames
-from vlprompt.engine.features import scoring_transform
-from vlprompt.engine.trainer import Trainer
-from vlprompt.experiments.fitting import Score
+from vlprompt.runs.run import Run
+from vlprompt.tools.fitting import Score
+from vlprompt.train.trainer import Trainer
 
 QUICK = {"OPTIM.MAX_EPOCH": 3, "DEVICE": "cpu"}
 ROWS = [("café/a b.jpg", "café"), ("café/1.jpg", "café"), ("dog/1.jpg", "dog, big")]
@@ -38,7 +38,7 @@ def fitted(tiny):
 def test_every_kind_of_photo_looks_as_a_viewer_shows_it(clip, tmp_path):
     pixels = np.full((40, 60), 255, np.uint8)
     pixels[:20, :20] = 90
-    grey, transform = Image.fromarray(pixels), scoring_transform(clip, photos=True)
+    grey, transform = Image.fromarray(pixels), clip.transform(photos=True)
     exif = Image.Exif()
     exif[0x0112] = 6
     clear = np.dstack([np.where(pixels == 255, 0, pixels).astype(np.uint8)] * 3 + [np.uint8(255) * (pixels != 255)])
@@ -78,9 +78,9 @@ def test_fit_picks_on_held_out_images_and_refits_on_all_but_test(tiny, monkeypat
     write_photos("d/Train", count=8)
     write_photos("d/test", count=2)
     write_image(Path("d/test/cat/really a dog.jpg"), 1, 50)
-    trained, inputs = [], Trainer.prompt_file
+    trained, inputs = [], Run._prompts
     monkeypatch.setattr(
-        Trainer, "prompt_file", lambda self, epoch: trained.append(self.dataset.train_x) or inputs(self, epoch)
+        Run, "_prompts", lambda self, epoch: trained.append(self.dataset.train_x) or inputs(self, epoch)
     )
     result = vlprompt.fit("d", backbone=tiny, settings=QUICK)
     assert [len(items) for items in trained] == [18, 18, 18, 24]
@@ -226,7 +226,7 @@ def test_a_folder_is_a_dataset_with_a_split_that_no_seed_changes(command):
     )
     assert first["counts"] == {"base": 6, "new": 6}
     tested = [
-        vlprompt.engine.tensor_file.read(p)[1]["images"] for p in command.output.glob("**/*base_test.safetensors")
+        vlprompt.storage.tensor_file.read(p)[1]["images"] for p in command.output.glob("**/*base_test.safetensors")
     ]
     assert tested[0] == tested[1]
     assert not {*first["train_images"], *second["train_images"]} & set(json.loads(tested[0]))

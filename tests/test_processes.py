@@ -185,7 +185,7 @@ def test_the_wheel_runs_outside_the_checkout_and_shadows_nothing(command, tmp_pa
     with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
         wheel.extractall("site")
     assert {path.name.partition("-")[0] for path in Path("site").iterdir()} == {"vlprompt"}
-    assert Path("site/vlprompt/report/published.csv").exists()
+    assert Path("site/vlprompt/reports/published.csv").exists()
     program = "import sys, vlprompt.cli.main as m; assert '/site/' in m.__file__; sys.exit(m.main(sys.argv[1:]))"
     words = command.words(
         "RPP", "--root", "data", "OPTIM.MAX_EPOCH", 1, "TEST.MAX_PER_CLASS", 1, protocol="base2new", dataset="shapes"

@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 import vlprompt
 from vlprompt.classes import Classes
 from vlprompt.data.transforms import View
-from vlprompt.engine import originals
-from vlprompt.engine.features import scoring_transform
-from vlprompt.engine.settings import resolve
-from vlprompt.engine.trainer import build_trainer
+from vlprompt.interop import checkpoints
 from vlprompt.model.backbone import empty_backbone, load_backbone
-from vlprompt.model.method import Classifier
+from vlprompt.model.method import Head
+from vlprompt.runs.run import Run
+from vlprompt.settings.build import build_features
+from vlprompt.settings.resolution import resolve
 
 CASES = [
     *("coop_phrase", "coop_end", "coop_middle", "coop_front", "coop_csc", "cocoop"),
@@ -27,14 +27,14 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def images(assets, reference_inputs):
-    transform = scoring_transform(load_backbone("ViT-B/16"), photos=False)
+    transform = load_backbone("ViT-B/16").transform(photos=False)
     pixels = [transform.load(View(str(assets / "data" / path))) for path in reference_inputs["images"]]
     return transform.normalize(torch.stack(pixels), torch.device("cpu"))
 
 
-def real_trainer(assets, name, dataset, **settings):
+def real_run(assets, name, dataset, **settings):
     given = {"TRAINER.NAME": name, "DATASET.NAME": dataset, "DATASET.ROOT": str(assets / "data"), "DEVICE": "cpu"}
-    return build_trainer(resolve([({**given, **settings}, "")]))
+    return Run(resolve([({**given, **settings}, "")]))
 
 
 def under_our_names(trainer, stored, kind):
@@ -44,7 +44,7 @@ def under_our_names(trainer, stored, kind):
         key.removeprefix("prompt_learner."): stored.get(f"{kind}/{key}", stored[f"param/{key}"] * torch.nan).float()
         for key in keys
     }
-    return state if trainer == "RPP" else originals.rename(state)[1]
+    return state if trainer == "RPP" else checkpoints.rename(state)[1]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -83,12 +83,12 @@ def test_coop_trajectory(assets):
         "TRAINER.COOP.CTX_INIT": "a photo of a",
         "TEST.NO_TEST": True,
     }
-    trainer = real_trainer(assets, "CoOp", "eurosat", **settings)
-    history = trainer.train()["history"]
+    run = real_run(assets, "CoOp", "eurosat", **settings)
+    history = run.train_and_score()["history"]
     stored = load_file(assets / "reference" / "coop_trajectory.safetensors")
     assert history["loss"] == pytest.approx(stored["loss"].tolist(), rel=1e-3)
     assert history["lr"] == pytest.approx(stored["lr"].tolist(), rel=1e-6)
-    assert_near(trainer.model.ctx.detach(), stored["ctx"], 1e-3)
+    assert_near(run.model.ctx.detach(), stored["ctx"], 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_coop_trajectory(assets):
 )
 def test_few_shot_lists(assets, folder, dataset):
     stored = json.loads((assets / "reference" / "fewshot_16shots_seed1.json").read_text())[folder]
-    data = real_trainer(assets, "CoOp", dataset, **{"DATASET.NUM_SHOTS": 16}).dataset
+    data = real_run(assets, "CoOp", dataset, **{"DATASET.NUM_SHOTS": 16}).dataset
     assert [data.relative(item) for item in data.train_x] == stored["train"]
     assert [data.relative(item) for item in data.val] == stored["val"]
 
@@ -104,29 +104,29 @@ def test_few_shot_lists(assets, folder, dataset):
 def test_zero_shot_predictions_of_a_sample(assets):
     """One image a class. `python -m benchmarks.agreement` checks the whole test set."""
     stored = json.loads((assets / "reference" / "zeroshot.json").read_text())["caltech101"]["among_all"]
-    trainer = real_trainer(assets, "ZeroshotCLIP", "caltech101")
-    test = trainer.dataset.test
+    run = real_run(assets, "ZeroshotCLIP", "caltech101")
+    test = run.dataset.test
     chosen = list({item.label: i for i, item in enumerate(test)}.values())
-    features = trainer.frozen_features().of([test[i]._replace(label=0) for i in chosen])
-    assert Classifier(trainer.model, trainer.classes)(features).argmax(-1).tolist() == [stored[i] for i in chosen]
+    features = build_features(run.cfg, photos=False).of([test[i] for i in chosen])
+    assert Head(run.model, run.dataset.classes)(features).argmax(-1).tolist() == [stored[i] for i in chosen]
 
 
 def test_ensemble_features(assets):
-    trainer = real_trainer(assets, "ZeroshotCLIP2", "eurosat")
+    run = real_run(assets, "ZeroshotCLIP2", "eurosat")
     stored = load_file(assets / "reference" / "zeroshot2_eurosat.safetensors")["features"]
-    assert (Classifier(trainer.model, trainer.classes).features - stored).abs().max() < 1e-5
+    assert (Head(run.model, run.dataset.classes).features - stored).abs().max() < 1e-5
 
 
 def test_the_original_checkpoint_imports(assets, command, images, tmp_path):
     run = assets / "reference" / "coop_run"
     command("import", run, "-o", tmp_path / "coop.safetensors")
     predictor = vlprompt.load(tmp_path / "coop.safetensors", device="cpu")
-    names = real_trainer(assets, "CoOp", "eurosat").dataset.classnames[:5]
+    names = real_run(assets, "CoOp", "eurosat").dataset.classnames[:5]
     assert predictor.labels == [name.lower() for name in names]
     expected = make_trainer("CoOp", "ViT-B/16", names, N_CTX=4).model
     expected.load_state_dict({"ctx": load_file(assets / "reference" / "coop_trajectory.safetensors")["ctx"]})
     features = expected.image_features(images)
-    assert (predictor.classifier(features) - Classifier(expected, Classes(tuple(names)))(features)).abs().max() < 2e-3
+    assert (predictor.classifier.head(features) - Head(expected, Classes(tuple(names)))(features)).abs().max() < 2e-3
     assert "another backbone" in command.refused(
         "import", run, "-o", tmp_path / "x.safetensors", "--backbone", "ViT-B/32"
     )

@@ -14,7 +14,7 @@ from helpers import NAMES, assert_near, write_photos, write_split_dataset
 import vlprompt
 from vlprompt import files
 from vlprompt.data.base import BENCHMARKS, IMAGENET_VARIANTS
-from vlprompt.runs import record_grid
+from vlprompt.storage.folder import record_grid
 
 HOSTILE = "=a<script>alert(1)<\\script>_50%{x}|&\"'$"
 
@@ -171,7 +171,7 @@ def test_awkward_classes_and_paths_stay_text_from_the_prompt_to_the_page(command
     (file,) = output.glob("**/ZeroshotCLIP/*/seed1/prompts.safetensors")
     predictor = vlprompt.load(file, device="cpu")
     tokens = clip.tokenizer.stock([f"a photo of a {label.replace('_', ' ')}." for label in labels])
-    assert_near(predictor.classifier.features, clip.model.encode_text(tokens, normalize=True))
+    assert_near(predictor.classifier.head.features, clip.model.encode_text(tokens, normalize=True))
     _, *rows = csv.reader(io.StringIO(command("predict", file, source.name, "--format", "csv").out))
     assert set(rows[0][2::2]) == {"'=1+1", *labels} - {"=1+1"}
     assert all(row[0].startswith("'=my") for row in rows)

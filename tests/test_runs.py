@@ -1,5 +1,6 @@
 """A run's folder, its log, scoring again, and transfer."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -12,11 +13,14 @@ from helpers import NAMES, assert_identical, assert_near, write_split_dataset
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from vlprompt.engine import loop, plan, scoring, tensor_file
-from vlprompt.engine.trainer import Trainer
-from vlprompt.engine.world import World
+from vlprompt.evaluate.classifier import MethodClassifier
 from vlprompt.model.image import ImageTower
-from vlprompt.runs import RunFolder
+from vlprompt.runs import evaluations, run
+from vlprompt.settings import build
+from vlprompt.storage import tensor_file
+from vlprompt.storage.folder import RunFolder
+from vlprompt.train import batches, loop
+from vlprompt.world import World
 
 
 @pytest.fixture
@@ -62,15 +66,15 @@ def test_training_learns(command):
 def test_scoring_again_never_trains_and_the_log_keeps_one_accuracy(command, forbid):
     command.run("MaPLe", "TEST.MAX_PER_CLASS", 2, protocol="base2new")
     assert (command.results()["subset"], command.results()["counts"]["new"]) == (True, 6)
-    forbid(loop.Training, "run")
+    forbid(loop.Loop, "run")
     command.run("MaPLe", "TEST.SPLIT", "val", protocol="base2new")
     command.run("MaPLe", "TEST.PER_CLASS_RESULT", True, protocol="base2new")
     results, log = command.results(), (command.folder() / "log.txt").read_text()
     assert (results["subset"], list(results["scorings"])) == (False, ["test_first2", "val", "test"])
     assert re.findall(r"\* accuracy: (.*)%", log) == [f"{results['metrics']['base']:.1f}"]
     assert re.search(r"^Finish training\nFinished training\n.*\n=> result\n\* total: 15\n", log, re.MULTILINE)
-    forbid(scoring, "model_outputs")
-    forbid(Trainer, "frozen")
+    forbid(evaluations, "classify")
+    forbid(build, "load_backbone")
     assert "Already finished" in command.run("MaPLe", protocol="base2new").out
 
 
@@ -85,7 +89,7 @@ def test_a_frozen_tower_sees_each_view_once_and_the_cache_changes_no_bit(command
 
 @pytest.mark.parametrize("views", [0, 2])
 def test_features_computed_ahead_are_those_of_each_steps_own_crops(command, tmp_path, monkeypatch, stop_at, views):
-    monkeypatch.setattr(plan, "BLOCK", 7)
+    monkeypatch.setattr(batches, "BLOCK", 7)
     options = ["INPUT.VIEWS", views, "DATALOADER.K_TRANSFORMS", 2, "DATALOADER.TRAIN_X.BATCH_SIZE", 5, "OPTIM.LR", 0.1]
     options += ["DATALOADER.TRAIN_X.DROP_LAST", False, "TEST.NO_TEST", True]
     stop_at(4)
@@ -167,7 +171,7 @@ def test_loading_is_strict(command, teacher):
 def test_best_val_chooses_on_validation_images_or_not_at_all(command, monkeypatch, tmp_path):
     accuracies = iter([50.0, 80.0, 60.0])
     with monkeypatch.context() as patch:
-        patch.setattr(scoring, "validation_accuracy", lambda trainer: next(accuracies))
+        patch.setattr(run, "accuracy", lambda *_: next(accuracies))
         command.run("CoOp", "TEST.FINAL_MODEL", "best_val", "TRAIN.CHECKPOINT_FREQ", 1)
     assert_identical(command.prompts(), load_file(command.folder() / "prompts-epoch2.safetensors"))
     split = write_split_dataset(tmp_path / "d") / "eurosat/split_zhou_EuroSAT.json"
@@ -192,9 +196,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_state(command):
 
 
 def test_a_run_below_zero_shot_is_flagged(command, monkeypatch):
-    monkeypatch.setattr(
-        scoring, "zero_shot_predictions", lambda t, images: torch.tensor([i.label for i in images.items]).numpy()
-    )
+    monkeypatch.setattr(evaluations, "predict", lambda classifier, images, world: images.labels)
     assert "COLLAPSED" in command.run("CoOp").out
     assert "1 collapsed" in command("report", command.output).out
 
@@ -245,8 +247,8 @@ def test_a_long_epoch_is_checkpointed_by_time(command, monkeypatch):
 
 def test_loss_scaling_skips_an_overflow_and_resumes_exactly(command, tmp_path, monkeypatch, stop_at):
     """CUDA's way of training, on the CPU."""
-    init = Trainer.__init__
-    monkeypatch.setattr(Trainer, "__init__", lambda self, cfg: init(self, cfg) or setattr(self, "half", True))
+    for module in ("settings.build", "train.trainer"):
+        monkeypatch.setattr(f"vlprompt.{module}.is_half", lambda cfg: True)
     command.run("MaPLe", "--output", tmp_path / "whole")
     stop_at(5)
     command.run("MaPLe", status=130)
@@ -283,8 +285,8 @@ def test_stored_tensors_are_the_learned_ones_and_nothing_of_clip(command, stop_a
 
 def test_the_curves_of_a_resumed_run_have_each_epoch_once(command, monkeypatch):
     with monkeypatch.context() as patch:  # it dies after the second epoch's figures, with the first's checkpoint
-        save = loop.Training._save
-        patch.setattr(loop.Training, "_save", lambda self: save(self) if self.progress.step < 6 else 1 / 0)
+        save = loop.Loop._save
+        patch.setattr(loop.Loop, "_save", lambda self: save(self) if self.progress.step < 6 else 1 / 0)
         command.run("CoOp", status=1)
     assert "Resuming after step 3" in command.run("CoOp").out
     events = EventAccumulator(str(command.folder() / "tensorboard")).Reload().Scalars("train/loss")
@@ -305,3 +307,26 @@ def test_of_several_gpus_one_is_taken(monkeypatch, asked, taken):
         monkeypatch.setenv(name, value)
     world = World(asked)
     assert (world.size, world.is_writer, {str(device) for device in (world.device, *touched)}) == (1, True, {taken})
+
+
+@pytest.mark.parametrize("name", ["CoOp", "VPT"])
+def test_no_block_of_test_images_gives_their_labels_away(command, monkeypatch, name):
+    monkeypatch.setattr("vlprompt.model.features.BLOCK", 5)  # the size of a class
+    blocks, score_files = [], MethodClassifier.score_files
+    monkeypatch.setattr(
+        MethodClassifier, "score_files", lambda self, given: blocks.extend(given) or score_files(self, given)
+    )
+    command.run(name, "TEST.ZERO_SHOT", False)
+    labels = [[Path(path).parent.name for path in block] for block in blocks]
+    assert [len(set(block)) > 1 for block in labels] == [True] * 6
+    hashes = [hashlib.sha256(Path(path).read_bytes()).hexdigest() for block in blocks for path in block]
+    assert hashes == sorted(hashes)
+
+
+def test_subsets_and_halves_share_their_frozen_features(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLPROMPT_CACHE", str(tmp_path / "cold"))
+    counts, call = [], ImageTower.__call__
+    monkeypatch.setattr(ImageTower, "__call__", lambda self, x, *a: counts.append(len(x)) or call(self, x, *a))
+    command.run("ZeroshotCLIP", "TEST.MAX_PER_CLASS", 2, protocol="base2new")
+    command.run("ZeroshotCLIP")
+    assert counts == [6, 6, 18]

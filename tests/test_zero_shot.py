@@ -13,9 +13,9 @@ from PIL import Image
 from vlprompt import UserError
 from vlprompt.classes import Classes
 from vlprompt.data.sentences import class_sentences
-from vlprompt.experiments import marks
-from vlprompt.experiments.selection import forward_selection
-from vlprompt.model.method import Classifier
+from vlprompt.model.method import Head
+from vlprompt.tools import marks
+from vlprompt.tools.selection import forward_selection
 
 
 def sentences(tiny, classes, **own):
@@ -34,7 +34,7 @@ def test_an_ensemble_is_the_formula(tiny, clip, average):
         "embeddings": (clip.scale * images @ F.normalize(each.mean(0)).T).softmax(-1),
         "probabilities": (clip.scale * images @ each.mT).softmax(-1).mean(0),
     }
-    assert_near(Classifier(model, model.classes)(images).softmax(-1), expected[average])
+    assert_near(Head(model, model.classes)(images).softmax(-1), expected[average])
 
 
 def test_named_sets_and_files_of_templates(tiny):

@@ -10,10 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from yacs.config import CfgNode
 
-from vlprompt import TRAINER_REGISTRY, Method, Trainer
+from vlprompt import TRAINER_REGISTRY, Method, Trainer, Training
 from vlprompt.classes import Classes
-from vlprompt.engine.loop import Training
-from vlprompt.engine.scoring import ImageSet
 from vlprompt.model.backbone import Backbone
 from vlprompt.model.tokens import Piece, Text
 
@@ -62,7 +60,7 @@ class LinearProbe(Trainer):
 
     def fit(self, training: Training) -> None:
         model, strength = self.model, self.settings.STRENGTH
-        train = self._features("train_x")
+        train = self._features("train")
         if not strength:
             val, merits = self._features("val"), {}
             for candidate in STRENGTHS:
@@ -75,16 +73,16 @@ class LinearProbe(Trainer):
         model.solve(*train, strength)
         self.state["strength"] = strength
         loss, accuracy = self._figures(*train)
-        training.progress.history.update(loss=[loss], accuracy=[accuracy], strength=[strength])
-        training.progress.images, training.final_epoch = len(train[0]), 1
+        training.solved(len(train[0]), loss=loss, accuracy=accuracy, strength=strength)
         training.say(f"L2 strength {strength:.3g}, training accuracy {accuracy:.1f}")
 
     def tuned(self) -> dict[str, float]:
         return {f"{self.section()}.STRENGTH": self.state["strength"]}
 
     def _features(self, split: str) -> tuple[Tensor, Tensor]:
-        items = ImageSet(self.dataset, split).items
-        return self.frozen_features().of(items), torch.tensor([item.label for item in items], device=self.device)
+        items = self.dataset.images_of(split)
+        features = self.frozen_features().of(items, by_image=self.dataset.grows)
+        return features, torch.tensor([item.label for item in items], device=self.device)
 
     @torch.no_grad()
     def _figures(self, features: Tensor, labels: Tensor) -> tuple[float, float]:

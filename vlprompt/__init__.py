@@ -11,42 +11,29 @@ if not Path(__path__[0], "trainers").is_dir():  # an editable install, or a chec
 
 if TYPE_CHECKING:
     from vlprompt.data.base import DatasetBase, Datum, SplitFileDataset, Splits
-    from vlprompt.engine.trainer import Trainer, build_trainer
     from vlprompt.errors import UserError
-    from vlprompt.experiments.fitting import fit
-    from vlprompt.experiments.predictor import load
+    from vlprompt.interop.dassl import build_trainer
     from vlprompt.model.method import Batch, Method
     from vlprompt.model.prompts import QKV, Prompts
     from vlprompt.registry import DATASET_REGISTRY, TRAINER_REGISTRY
-
-__all__ = [
-    "DATASET_REGISTRY",
-    "QKV",
-    "TRAINER_REGISTRY",
-    "Batch",
-    "DatasetBase",
-    "Datum",
-    "Method",
-    "Prompts",
-    "SplitFileDataset",
-    "Splits",
-    "Trainer",
-    "UserError",
-    "build_trainer",
-    "fit",
-    "load",
-]
+    from vlprompt.tools.fitting import fit
+    from vlprompt.tools.predictor import load
+    from vlprompt.train.progress import Training
+    from vlprompt.train.trainer import Trainer
 
 _HOMES = {
     "data.base": ("DatasetBase", "Datum", "SplitFileDataset", "Splits"),
-    "engine.trainer": ("Trainer", "build_trainer"),
     "errors": ("UserError",),
-    "experiments.fitting": ("fit",),
-    "experiments.predictor": ("load",),
+    "interop.dassl": ("build_trainer",),
     "model.method": ("Batch", "Method"),
     "model.prompts": ("QKV", "Prompts"),
     "registry": ("DATASET_REGISTRY", "TRAINER_REGISTRY"),
+    "tools.fitting": ("fit",),
+    "tools.predictor": ("load",),
+    "train.progress": ("Training",),
+    "train.trainer": ("Trainer",),
 }
+__all__ = [name for names in _HOMES.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:

@@ -102,14 +102,3 @@ def read_json(path: Path) -> Any:
 def digest(*values: object) -> str:
     """A hash of JSON-like values that is the same in every process."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:32]
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def stamp(path: str | Path) -> tuple[str, int, int, int]:
-    """Changes whenever the file does. The change time catches a replacement that restores the modification time."""
-    status = Path(path).stat()
-    return str(Path(path).absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns

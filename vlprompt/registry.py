@@ -9,15 +9,10 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Any, TypeVar
 
 from vlprompt.errors import UserError, suggest
 
-if TYPE_CHECKING:
-    from vlprompt.data.base import DatasetBase
-    from vlprompt.engine.trainer import Trainer
-
-T = TypeVar("T")
 Class = TypeVar("Class", bound=type)
 
 
@@ -26,12 +21,12 @@ def plain_name(name: str) -> str:
     return name.lower().replace("_", "").replace("-", "")
 
 
-class Registry(Generic[T]):
+class Registry:
     """Classes by their name, or by their `key` attribute if they have one."""
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
-        self._classes: dict[str, type[T]] = {}
+        self._classes: dict[str, type[Any]] = {}
 
     def register(self) -> Callable[[Class], Class]:
         def add(cls: Class) -> Class:
@@ -44,7 +39,7 @@ class Registry(Generic[T]):
 
         return add
 
-    def __iter__(self) -> Iterator[type[T]]:
+    def __iter__(self) -> Iterator[type[Any]]:
         _import_package(f"vlprompt.{self.kind}s")
         _import_plugins(os.environ.get("VLPROMPT_PLUGINS", ""))
         return iter(sorted(set(self._classes.values()), key=lambda cls: cls.__name__.lower()))
@@ -52,7 +47,7 @@ class Registry(Generic[T]):
     def __contains__(self, name: str) -> bool:
         return bool(list(self)) and plain_name(name) in self._classes
 
-    def get(self, name: str) -> type[T]:
+    def get(self, name: str) -> type[Any]:
         if name not in self:
             known = [getattr(cls, "key", cls.__name__) for cls in self]
             raise UserError(
@@ -62,8 +57,8 @@ class Registry(Generic[T]):
         return self._classes[plain_name(name)]
 
 
-TRAINER_REGISTRY: "Registry[Trainer]" = Registry("trainer")
-DATASET_REGISTRY: "Registry[DatasetBase]" = Registry("dataset")
+TRAINER_REGISTRY = Registry("trainer")
+DATASET_REGISTRY = Registry("dataset")
 
 
 def add_plugin(plugin: str) -> None:

@@ -65,9 +65,9 @@ def _download(dataset: "type[DatasetBase]", root: Path, source: Path | None) -> 
 
 
 def _check(dataset: "type[DatasetBase]", root: Path) -> str:
-    from vlprompt import config
+    from vlprompt.settings import schema
 
-    read = dataset(config.to_node({**config.TRAINING, **config.RUNNING, "DATASET.ROOT": str(root)}))
+    read = dataset(schema.to_node({**schema.TRAINING, **schema.RUNNING, "DATASET.ROOT": str(root)}))
     if getattr(read, "train_folder", None) and not read.train_x:
         raise UserError(f"{dataset.key} can be scored, but has no training images. Expected: {read.layout()}.")
     splits = {"train": read.train_x, "val": read.val, "test": read.test}

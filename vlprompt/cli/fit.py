@@ -20,11 +20,12 @@ from vlprompt.cli.arguments import BACKBONE, FORCE, NAMES, PAIRS, PLUGIN, arg, c
 )
 def fit(args: argparse.Namespace) -> None:
     """Learn from your own labelled images."""
-    from vlprompt import config, files
-    from vlprompt.experiments.fitting import fit
+    from vlprompt import files
+    from vlprompt.settings import schema
+    from vlprompt.tools.fitting import fit
 
     files.refuse_to_replace(Path(args.output), args.force)
-    settings = {"DATASET.RENAME_FILE": args.names or "", **config.pairs(args.pairs)}
+    settings = {"DATASET.RENAME_FILE": args.names or "", **schema.pairs(args.pairs)}
     options = {"trainer": args.trainer, "backbone": args.backbone, "seed": args.seed}
     result = fit(args.source, args.output, **options, settings=settings, say=print)
     print(f"\n{result}\n\nSaved {result.trainer}, trained on all but any test images, to {args.output}")

@@ -10,8 +10,8 @@ def list_registered(args: argparse.Namespace) -> None:
     """Show the registered trainers, their recipes, and the datasets."""
     from tabulate import tabulate
 
-    from vlprompt.engine import recipes
     from vlprompt.registry import DATASET_REGISTRY, TRAINER_REGISTRY
+    from vlprompt.settings import recipes
 
     trainers = [
         (cls.__name__, " ".join(recipes.names(cls.__name__)), (cls.__doc__ or "").strip().partition("\n")[0])

@@ -22,10 +22,10 @@ from vlprompt.errors import UserError
 def locate(args: argparse.Namespace) -> None:
     """Find which region of an image each text names. Do not use it on people: see docs/zero-shot.md."""
     from vlprompt import files
-    from vlprompt.data.transforms import as_seen, opened
-    from vlprompt.engine.world import get_world
-    from vlprompt.experiments import marks
+    from vlprompt.data.decoding import as_seen, opened
     from vlprompt.model.backbone import load_backbone
+    from vlprompt.tools import marks
+    from vlprompt.world import get_world
 
     output = args.output or Path(f"{args.image.stem}-located.png")
     if output.suffix.lower() not in (".png", ".jpg", ".jpeg") or output.resolve() == args.image.resolve():

@@ -14,7 +14,7 @@ from vlprompt.cli.arguments import BACKBONE, CLASSES, DEVICE, NAMES, PLUGIN, arg
 from vlprompt.errors import UserError
 
 if TYPE_CHECKING:
-    from vlprompt.experiments.predictor import Prediction, Predictor
+    from vlprompt.tools.predictor import Prediction, Predictor
 
 EVIDENCE = 3  # descriptions shown for an answer
 
@@ -77,8 +77,8 @@ def _holds_prompts(path: Path) -> bool:
 
 def _predictor(file: Path | None, args: argparse.Namespace) -> "Predictor":
     from vlprompt.data.sentences import template_settings
-    from vlprompt.experiments.predictor import load
     from vlprompt.files import read_json
+    from vlprompt.tools.predictor import load
 
     if file and (args.templates or args.descriptions):
         raise UserError("--templates and --descriptions are for zero-shot, with no prompt file.")
@@ -91,7 +91,7 @@ def _predictor(file: Path | None, args: argparse.Namespace) -> "Predictor":
 
 
 def _printer(args: argparse.Namespace, labels: Sequence[str]) -> Callable[["Prediction"], None]:
-    from vlprompt.report.text import spreadsheet_safe
+    from vlprompt.reports.text import spreadsheet_safe
 
     writer, width = csv.writer(sys.stdout, lineterminator="\n"), min(30, max(map(len, labels)))
     if args.format == "csv":

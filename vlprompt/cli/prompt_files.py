@@ -33,12 +33,13 @@ from vlprompt.errors import some
 )
 def import_checkpoint(args: argparse.Namespace) -> None:
     """Convert a checkpoint of the original CoOp, MaPLe, PromptSRC or POMP code."""
-    from vlprompt import config, files
+    from vlprompt import files
     from vlprompt.interop.importing import convert
+    from vlprompt.settings import schema
 
     files.refuse_to_replace(args.output, args.force)
     flags = {"TRAINER.NAME": args.trainer, "MODEL.BACKBONE.NAME": args.backbone}
-    settings = {**{key: value for key, value in flags.items() if value}, **config.pairs(args.pairs)}
+    settings = {**{key: value for key, value in flags.items() if value}, **schema.pairs(args.pairs)}
     prompts = convert(
         args.checkpoint, args.load_epoch, list(class_names(args.classes) or ()), args.trained_on, settings
     )
@@ -51,8 +52,8 @@ def import_checkpoint(args: argparse.Namespace) -> None:
 def export(args: argparse.Namespace) -> None:
     """Write class weights for stock open_clip (.safetensors), or the whole classifier (.onnx)."""
     from vlprompt import files
-    from vlprompt.experiments.predictor import load
-    from vlprompt.interop.export import export
+    from vlprompt.tools.export import export
+    from vlprompt.tools.predictor import load
 
     files.refuse_to_replace(args.output, args.force and args.output.resolve() != Path(args.prompts).resolve())
     export(load(args.prompts, class_names(args.classes, args.names), device="cpu"), args.output)
@@ -67,10 +68,10 @@ def inspect(args: argparse.Namespace) -> None:
     import torch
     from tabulate import tabulate
 
-    from vlprompt.engine.prompt_file import load_prompts
-    from vlprompt.experiments.predictor import trainer_for
+    from vlprompt.interop.checkpoints import read_standalone
+    from vlprompt.tools.predictor import method_of
 
-    prompts = load_prompts(args.prompts)
+    prompts = read_standalone(args.prompts)
     stages = [", ".join(f"{key} {value}" for key, value in stage.items()) for stage in prompts.trained_on]
     count = sum(tensor.numel() for tensor in prompts.tensors.values())
     facts = {
@@ -86,7 +87,7 @@ def inspect(args: argparse.Namespace) -> None:
     print(tabulate(facts.items(), tablefmt="plain", disable_numparse=True))
     if "[1]" not in prompts.layout:
         return
-    model = trainer_for(prompts, device="cpu").model
+    _, model = method_of(prompts, device="cpu")
     own = model.text_prompts()
     vectors = own.input if own else model.get_parameter("ctx") if "ctx" in prompts.tensors else torch.empty(0, 0)
     print("\nNearest words, by Euclidean distance:")

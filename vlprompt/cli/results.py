@@ -29,10 +29,10 @@ SUFFIXES = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".json": "json", 
 def report(args: argparse.Namespace) -> None:
     """Print leaderboards and costs, and draw figures."""
     from vlprompt import files
-    from vlprompt.report.collect import collect
-    from vlprompt.report.costs import costs
-    from vlprompt.report.leaderboards import leaderboards
-    from vlprompt.report.text import render
+    from vlprompt.reports.collect import collect
+    from vlprompt.reports.costs import costs
+    from vlprompt.reports.leaderboards import leaderboards
+    from vlprompt.reports.text import render
 
     directory = Path(args.directory or OUTPUT[1]["default"])
     scores = collect(directory)
@@ -41,7 +41,7 @@ def report(args: argparse.Namespace) -> None:
         raise UserError(f"There are no runs under {directory}.")
     form = args.format or SUFFIXES.get(args.file.suffix.lower() if args.file else "", "terminal")
     if args.figures or form == "html":
-        from vlprompt.report import page
+        from vlprompt.reports import page
     if args.figures:
         page.save_figures(tables, scores, args.figures)
     content = page.page(tables, scores) if form == "html" else render(tables, form)
@@ -54,7 +54,7 @@ def report(args: argparse.Namespace) -> None:
 @command("status", DIRECTORY, OUTPUT)
 def status(args: argparse.Namespace) -> None:
     """Show which runs are done, running, failed and waiting."""
-    from vlprompt.runs import find_runs
+    from vlprompt.storage.folder import find_runs
 
     directory = Path(args.directory or args.output).resolve()
     states = {folder: folder.state() for folder in find_runs(directory)}

@@ -40,11 +40,11 @@ def templates(args: argparse.Namespace) -> None:
 
     from tabulate import tabulate
 
-    from vlprompt import config, files
-    from vlprompt.data.sentences import chosen_templates, template_settings
-    from vlprompt.engine.settings import resolve
-    from vlprompt.engine.trainer import build_trainer
-    from vlprompt.experiments.selection import select_templates
+    from vlprompt import files
+    from vlprompt.data.sentences import template_settings
+    from vlprompt.settings import schema
+    from vlprompt.settings.resolution import resolve
+    from vlprompt.tools.selection import select_templates
 
     if args.output:
         files.refuse_to_replace(args.output, args.force)
@@ -54,10 +54,7 @@ def templates(args: argparse.Namespace) -> None:
         "MODEL.BACKBONE.NAME": args.backbone or "ViT-B/16",
         "SEED": args.seed,
     }
-    trainer = build_trainer(resolve([(settings, ""), (config.pairs(args.pairs), "")]))
-    alone, chosen = select_templates(
-        trainer, chosen_templates(trainer.classes, trainer.settings), args.split, args.most
-    )
+    alone, chosen = select_templates(resolve([(settings, ""), (schema.pairs(args.pairs), "")]), args.split, args.most)
     for table, title in ((alone, "alone"), (chosen, "chosen, with those above")):
         print(
             tabulate([(f"{v:.2f}", k) for k, v in table.items()], [args.split, title], disable_numparse=True),
@@ -84,17 +81,17 @@ def templates(args: argparse.Namespace) -> None:
 )
 def describe(args: argparse.Namespace) -> None:
     """Ask a language model to describe classes. Run it again to go on where it stopped."""
-    from vlprompt import config
-    from vlprompt.experiments.describing import describe
+    from vlprompt.settings import schema
+    from vlprompt.tools.describing import describe
 
     if bool(args.classes) == bool(args.dataset):
         raise UserError("Pass either --classes or --dataset.")
     names = list(class_names(args.classes) or ())
     if args.dataset:
-        from vlprompt.engine.settings import dataset_settings
-        from vlprompt.registry import DATASET_REGISTRY
+        from vlprompt.settings.build import build_dataset
+        from vlprompt.settings.resolution import dataset_settings
 
-        own = {**config.TRAINING, **config.RUNNING, **dataset_settings(args.dataset), "DATASET.ROOT": args.root}
-        names = DATASET_REGISTRY.get(own["DATASET.NAME"])(config.to_node({**own, "DATASET.NUM_SHOTS": 1})).classnames
+        given = {**dataset_settings(args.dataset), "DATASET.ROOT": args.root, "DATASET.NUM_SHOTS": 1}
+        names = build_dataset(schema.to_node({**schema.TRAINING, **schema.RUNNING, **given})).classnames
     asked = describe(names, args.output, args.url, args.model, args.kind, args.count)
     print(f"{args.output} describes all {len(set(names)):,} classes; {asked:,} are new, and written by {args.model}.")

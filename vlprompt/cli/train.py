@@ -27,10 +27,9 @@ from vlprompt.errors import UserError
 )
 def train(args: argparse.Namespace) -> None:
     """One step, with the flags of CoOp's train.py."""
-    from vlprompt import config
-    from vlprompt.engine import recipes
-    from vlprompt.engine.run import train_and_score
-    from vlprompt.engine.trainer import build_trainer
+    from vlprompt.interop.checkpoints import read_prompts
+    from vlprompt.runs.run import Run
+    from vlprompt.settings import recipes, schema
 
     flags = {
         "DATASET.ROOT": args.root,
@@ -41,14 +40,13 @@ def train(args: argparse.Namespace) -> None:
         "MODEL.BACKBONE.NAME": args.backbone,
         "INPUT.TRANSFORMS": args.transforms,
     }
-    changes = {**{key: value for key, value in flags.items() if value not in ("", None)}, **config.pairs(args.pairs)}
-    trainer = build_trainer(recipes.from_files([args.dataset_config_file, args.config_file], changes))
+    changes = {**{key: value for key, value in flags.items() if value not in ("", None)}, **schema.pairs(args.pairs)}
+    cfg = recipes.from_files(args.dataset_config_file, args.config_file, changes)
     if args.eval_only:
-        trainer.load_model(args.model_dir, args.load_epoch)
-        trainer.test()
+        Run(cfg, loaded=read_prompts(args.model_dir, args.load_epoch) if args.model_dir else None).score()
     elif args.model_dir:
         raise UserError("--model-dir goes with --eval-only. To train from saved prompts, set MODEL.INIT_WEIGHTS.")
     elif args.no_train:
-        print(f"{type(trainer).__name__} is ready to train on {len(trainer.model.classes):,} classes.")
+        print(f"{cfg.TRAINER.NAME} is ready to train on {len(Run(cfg).model.classes):,} classes.")
     else:
-        train_and_score(trainer, force=args.force)
+        Run(cfg).train_and_score(force=args.force)

@@ -45,8 +45,8 @@ class Splits(NamedTuple):
 class DatasetBase:
     """
     An adapter declares where its files are and defines `read`. This class draws the few-shot sample, cuts the
-    classes and numbers them from 0, giving `train_x`, `val`, `test` and `classnames`. `labels` are the classes'
-    names before any renaming.
+    classes and numbers them from 0, giving `train_x`, `val`, `test` and `classnames`. `given_names` are the
+    classes' names before any renaming.
     """
 
     key: ClassVar[str]  # its name in commands and folders; by default the class's name in lower case
@@ -54,6 +54,7 @@ class DatasetBase:
     images: ClassVar[str] = ""  # under `folder`
     template = "a photo of a {}."
     photos = True  # follow EXIF rotation, transparency and 16-bit depth; the benchmarks' protocol does not
+    grows = False  # images come and go, so training caches their features one by one
 
     parts: ClassVar[tuple[Part, ...]] = ()  # what `vlprompt data download` gets
     gigabytes: ClassVar[float] = 0
@@ -84,7 +85,7 @@ class DatasetBase:
             [Datum(item.impath, number[item.label], 0, names[item.label]) for item in items if item.label in number]
             for items in splits
         )
-        self.classnames, self.labels = [names[label] for label in kept], [given[label] for label in kept]
+        self.classnames, self.given_names = [names[label] for label in kept], [given[label] for label in kept]
         self.num_classes, self.lab2cname = len(kept), dict(enumerate(self.classnames))
         self.template = options.get("TEMPLATE") or self.template
         if "{}" not in self.template:
@@ -114,7 +115,16 @@ class DatasetBase:
 
     @property
     def classes(self) -> Classes:
-        return Classes(tuple(self.classnames), self.template, self.name)
+        return Classes(tuple(self.classnames), self.template, self.name, ids=tuple(self.kept))
+
+    def images_of(self, split: str) -> list[Datum]:
+        """Those of `train`, `val` or `test`, of which there must be some."""
+        if items := {"train": self.train_x, "val": self.val, "test": self.test}[split]:
+            return items
+        if split == "train":
+            raise UserError(f"{self.name} has no training images. Expected: {self.layout()}. {self.how_to_get()}")
+        hint = " They come from the images that a few-shot sample leaves over." if split == "val" else ""
+        raise UserError(f"{self.name} has no {split} images with these settings.{hint}")
 
     @cached_property
     def image_dir(self) -> Path:

@@ -1,23 +1,19 @@
-"""From an image file to pixels. Every random choice comes from the view's own seed."""
+"""From an open image to a model's input. Every random choice comes from the view's own seed."""
 
 import random
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from PIL import Image, ImageEnhance, ImageOps
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms import functional as TF
 
+from vlprompt.data.decoding import opened, to_rgb
 from vlprompt.devices import send
-from vlprompt.errors import UserError, one_line
 
-MAX_ASPECT_RATIO = 500  # resizing the short side makes a thinner image enormous
 RANDOM_STEPS = {"random_resized_crop", "random_flip", "randaugment2"}
 
 
@@ -42,15 +38,19 @@ class Transform:
         """For files that others will read."""
         return {key: getattr(self, key) for key in ("size", "interpolation", "mean", "std", "steps")}
 
+    def augmented(self, names: Sequence[str], scale: Sequence[float]) -> "Transform":
+        """With the training steps of INPUT.TRANSFORMS, in which `center_crop` stands for this transform's own."""
+        steps = set(names) - {"normalize", "center_crop"} | set(self.steps if "center_crop" in names else ())
+        low, high = scale if "random_resized_crop" in steps else self.scale
+        return replace(self, steps=tuple(sorted(steps)), scale=(low, high))
+
     def load(self, view: View) -> Tensor:
         with opened(view.path) as image:
             return self(image, view.seed)
 
     def __call__(self, image: Image.Image, seed: int = 0) -> Tensor:
         """uint8 [3, height, width]."""
-        if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
-            raise ValueError(f"one side is more than {MAX_ASPECT_RATIO} times the other")
-        image = as_seen(image) if self.photos else image.convert("RGB")
+        image = to_rgb(image, photo=self.photos)
         mode, generator = InterpolationMode(self.interpolation), random.Random(seed)
         if "random_resized_crop" in self.steps:
             with torch.random.fork_rng(devices=[]):
@@ -71,29 +71,6 @@ class Transform:
         """Moves uint8 [B, 3, height, width], a quarter of the bytes, and normalises on the device."""
         mean, std = send(torch.tensor([self.mean, self.std]), device)[..., None, None]
         return send(pixels, device).div(255).sub_(mean).div_(std)
-
-
-@contextmanager
-def opened(path: str) -> Iterator[Image.Image]:
-    """Pillow refuses an image above 179 megapixels from its header, and warns of half that, which cameras reach."""
-    try:
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path) as image,
-        ):
-            yield image
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise UserError(f"Cannot read the image {path}: {one_line(error)}") from None
-
-
-def as_seen(image: Image.Image) -> Image.Image:
-    """RGB as a viewer shows it: upright, on white where transparent, and 16 bits scaled, not clipped."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
 
 
 def _affine(

@@ -1,1 +1,1 @@
-"""Bridges to other tools."""
+"""The files of the original codebases, and the plugin for Dassl."""

@@ -1,18 +1,41 @@
-"""Plugs vlprompt into a real Dassl, which is not a dependency."""
+"""Dassl's interface of a trainer, and the plugin for a real Dassl, which is not a dependency."""
 
 from typing import Any
 
 from yacs.config import CfgNode
 
-from vlprompt import config
 from vlprompt.data.base import DatasetBase, Datum, Splits
-from vlprompt.engine import settings
-from vlprompt.engine.trainer import Trainer
 from vlprompt.errors import UserError, some
+from vlprompt.interop.checkpoints import read_prompts
 from vlprompt.registry import DATASET_REGISTRY, TRAINER_REGISTRY
+from vlprompt.runs.run import Run
+from vlprompt.settings import resolution, schema
 
 # Left at Dassl's defaults, which are for ImageNet classifiers, these come from the backbone.
 FROM_BACKBONE = ("INPUT.SIZE", "INPUT.INTERPOLATION", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD", "MODEL.BACKBONE.NAME")
+
+
+class DasslTrainer:
+    """A run behind the three methods that Dassl's users call."""
+
+    def __init__(self, cfg: CfgNode) -> None:
+        self.cfg, self.run = cfg, Run(cfg)
+
+    def train(self) -> dict[str, Any]:
+        """Trains or resumes in OUTPUT_DIR, scores, and returns the results."""
+        return self.run.train_and_score()
+
+    def load_model(self, directory: str, epoch: int | None = None) -> None:
+        if directory:
+            self.run = Run(self.cfg, loaded=read_prompts(directory, epoch))
+
+    def test(self) -> float:
+        """The accuracy of the prompts that were trained or loaded."""
+        return next(iter(self.run.score()["metrics"].values()))
+
+
+def build_trainer(cfg: CfgNode) -> DasslTrainer:
+    return DasslTrainer(cfg)
 
 
 def register(cfg: CfgNode | None = None) -> CfgNode:
@@ -27,14 +50,14 @@ def register(cfg: CfgNode | None = None) -> CfgNode:
     except ImportError as error:
         raise UserError(f"Dassl does not import ({error}). docs/dassl.md says how to install it.") from None
     cfg = get_cfg_default() if cfg is None else cfg
-    _extend(cfg, config.to_node(settings.defaults()))
+    _extend(cfg, schema.to_node(resolution.defaults()))
     for dataset in DATASET_REGISTRY:
         if dataset.__name__ not in their_datasets.registered_names():
             their_datasets.register(dataset)
     _adopt_datasets(cfg)
     for trainer in TRAINER_REGISTRY:
         if trainer.__name__ not in their_trainers.registered_names():
-            their_trainers.register(_builder(trainer))
+            their_trainers.register(_builder(trainer.__name__))
     return cfg
 
 
@@ -46,19 +69,19 @@ def _extend(theirs: CfgNode, ours: CfgNode) -> None:
             _extend(theirs[key], value)
 
 
-def _builder(trainer: type[Trainer]) -> Any:
-    def build(cfg: CfgNode) -> Trainer:
+def _builder(name: str) -> Any:
+    def build(cfg: CfgNode) -> DasslTrainer:
         _adopt_datasets(cfg)
-        return trainer(_translated(cfg))
+        return DasslTrainer(_translated(cfg))
 
-    build.__name__ = trainer.__name__
+    build.__name__ = name
     return build
 
 
 def _translated(cfg: CfgNode) -> CfgNode:
     from dassl.config import get_cfg_default
 
-    given, stock, ours = dict(config.flatten(cfg)), dict(config.flatten(get_cfg_default())), settings.defaults()
+    given, stock, ours = dict(schema.flatten(cfg)), dict(schema.flatten(get_cfg_default())), resolution.defaults()
     untouched = {key for key in stock if given[key] == stock[key]}
     foreign = [
         key for key in stock if key.startswith(("OPTIM.", "INPUT.")) and key not in ours and key not in untouched
@@ -70,7 +93,7 @@ def _translated(cfg: CfgNode) -> CfgNode:
     }
     if known["OPTIM.LR_SCHEDULER"] == "single_step":  # with no step size, which was checked, it never steps
         known["OPTIM.LR_SCHEDULER"] = "constant"
-    return settings.resolve([(known, "Dassl's config")])
+    return resolution.resolve([(known, "Dassl's config")])
 
 
 def _adopt_datasets(cfg: CfgNode) -> None:
@@ -91,7 +114,9 @@ class _Adopted(DatasetBase):
 
     def read(self) -> Splits:
         whole = {"DATASET.NUM_SHOTS": -1, "DATASET.SUBSAMPLE_CLASSES": "all"}
-        cfg = settings.changed(self.their_cfg, {"DATASET.ROOT": self.cfg.DATASET.ROOT, "SEED": self.cfg.SEED, **whole})
+        cfg = resolution.changed(
+            self.their_cfg, {"DATASET.ROOT": self.cfg.DATASET.ROOT, "SEED": self.cfg.SEED, **whole}
+        )
         dataset = self.original(cfg)
         return Splits(
             *(

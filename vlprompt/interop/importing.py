@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from yacs.config import CfgNode
 
 from vlprompt.classes import Classes
-from vlprompt.engine import originals
-from vlprompt.engine.prompt_file import PromptFile, locate, read_prompts
-from vlprompt.engine.settings import resolve
-from vlprompt.engine.trainer import Trainer, build_trainer
 from vlprompt.errors import UserError
+from vlprompt.interop import checkpoints
+from vlprompt.model.backbone import Backbone
 from vlprompt.model.context import start_of_phrase
 from vlprompt.registry import TRAINER_REGISTRY
+from vlprompt.settings.build import build_backbone, build_method
+from vlprompt.settings.resolution import method_settings, resolve
+from vlprompt.storage.prompt_file import PromptFile
 
 
 def convert(
@@ -27,31 +29,30 @@ def convert(
     settings: Mapping[str, Any] | None = None,
 ) -> PromptFile:
     """Later wins: what the tensors' shapes say, the run's log.txt if it is there, then `settings`."""
-    file = locate(source, epoch)
-    if not originals.is_checkpoint(file):
+    file = checkpoints.locate(source, epoch)
+    if not checkpoints.is_checkpoint(file):
         raise UserError(f"{file} is not a checkpoint of the originals. A vlprompt file needs no import.")
-    original, log, settings = originals.read(file), _log_beside(file), dict(settings or {})
-    name = settings.get("TRAINER.NAME") or _logged(log, r"^trainer: (\w+)") or original.method
-    method = TRAINER_REGISTRY.get(name)
-    own = _from_shapes(original.tensors)
-    for key in ("CLASS_TOKEN_POSITION", *(["CTX_INIT"] if "ctx" not in original.tensors else [])):
-        if (value := _logged(log, rf"^  {method.__name__.upper()}:\n(?:    .*\n)*?    {key}: ?(.*)")) is not None:
-            own[key] = value.strip()
+    (prompts, suffixes), log, settings = checkpoints.read(file), _log_beside(file), dict(settings or {})
+    name = settings.get("TRAINER.NAME") or _logged(log, r"^trainer: (\w+)") or prompts.method
+    trainer = TRAINER_REGISTRY.get(name)
+    section = _from_shapes(prompts.tensors)
+    for key in ("CLASS_TOKEN_POSITION", *(["CTX_INIT"] if "ctx" not in prompts.tensors else [])):
+        if (value := _logged(log, rf"^  {trainer.__name__.upper()}:\n(?:    .*\n)*?    {key}: ?(.*)")) is not None:
+            section[key] = value.strip()
     found = {
         "TRAINER.NAME": name,
         "MODEL.BACKBONE.NAME": _logged(log, r"BACKBONE:\n +NAME: (\S+)") or "ViT-B/16",
-        method.section(): {key: value for key, value in own.items() if key in method.defaults},
+        trainer.section(): {key: value for key, value in section.items() if key in trainer.defaults},
     }
-    trainer = build_trainer(resolve([(found, ""), ({"DEVICE": "cpu", **settings}, "")]))
-    if not originals.fits(original.start_token, trainer.frozen()):
-        raise UserError(f"{file} was learned on another backbone than {trainer.frozen().name}. Pass --backbone.")
-    names = tuple(classnames or _class_names(trainer, original.suffixes))
-    trainer.loaded, trainer.classes = read_prompts(file), Classes(names or ("class",))
+    cfg = resolve([(found, ""), ({"DEVICE": "cpu", **settings}, "")])
+    if not prompts.was_learned_on(clip := build_backbone(cfg)):
+        raise UserError(f"{file} was learned on another backbone than {clip.name}. Pass --backbone.")
+    names = tuple(classnames or _class_names(clip, method_settings(cfg), suffixes))
+    model = build_method(cfg, Classes(names or ("class",)))
+    prompts.load_into(model)
     dataset = trained_on or _logged(log, r"^dataset_config_file: .*?(\w+)\.yaml") or "unknown"
-    prompts = trainer.bare_prompt_file(original.epoch)
-    return replace(
-        prompts, classes=Classes(names), labels=list(names), trained_on=[{"dataset": dataset, "trainer": name}]
-    )
+    stages = [{"dataset": dataset, "trainer": name}]
+    return replace(PromptFile.of(cfg, model, names, prompts.epoch, stages), classes=Classes(names))
 
 
 def _log_beside(file: Path) -> str:
@@ -76,11 +77,10 @@ def _from_shapes(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return settings
 
 
-def _class_names(trainer: Trainer, suffixes: Tensor | None) -> list[str]:
+def _class_names(clip: Backbone, cfg: CfgNode, suffixes: Tensor | None) -> list[str]:
     """A checkpoint keeps the embeddings of the words after its prompts, so its class names can be read back."""
     if suffixes is None:
         return []
-    clip, cfg = trainer.frozen(), trainer.settings
     distinct, where = suffixes.flatten(0, 1).float().unique(dim=0, return_inverse=True)
     vocabulary = clip.text.stock.token_embedding.weight
     nearest = torch.cat([torch.cdist(part, vocabulary).argmin(1) for part in distinct.split(512)])
@@ -91,13 +91,7 @@ def _class_names(trainer: Trainer, suffixes: Tensor | None) -> list[str]:
     names = []
     for row in nearest[where].view(len(suffixes), -1).tolist():
         if row[: len(frozen)] != frozen or clip.tokenizer.end not in row:
-            raise UserError(
-                f"The checkpoint's words do not follow CTX_INIT {cfg.CTX_INIT!r}. Set {trainer.section()}.CTX_INIT."
-            )
-        names.append(
-            clip.tokenizer.stock.decode(row[len(frozen) : row.index(clip.tokenizer.end)])
-            .strip()
-            .removesuffix(".")
-            .strip()
-        )
+            raise UserError(f"The checkpoint's words do not follow {cfg.CTX_INIT!r}. Set the trainer's CTX_INIT.")
+        words = clip.tokenizer.stock.decode(row[len(frozen) : row.index(clip.tokenizer.end)])
+        names.append(words.strip().removesuffix(".").strip())
     return names

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from vlprompt import __version__, files
+from vlprompt import __version__, contents, files
 from vlprompt.classes import Classes
+from vlprompt.data.transforms import Transform
 from vlprompt.errors import UserError, one_line
 from vlprompt.model.catalog import look_up
 from vlprompt.model.image import ImageTower
@@ -45,10 +46,17 @@ class Backbone:
         """Features [len(sentences), E] with no prompts, not normalised."""
         return self.text(self.tokenizer(Classes(tuple(sentences)), [[sentence] for sentence in sentences]))
 
+    def transform(self, *, photos: bool) -> Transform:
+        """Its own preprocessing of test images."""
+        given = self.preprocessing
+        size = (given["size"],) * 2 if isinstance(given["size"], int) else tuple(given["size"])
+        steps = () if given["resize_mode"] == "squash" else ("center_crop",)
+        return Transform(size, given["interpolation"], tuple(given["mean"]), tuple(given["std"]), steps, photos=photos)
+
     @cached_property
     def key(self) -> str:
         """Covers all that decides the bits of a feature, apart from the input."""
-        weights = files.stamp(self.entry.weights().resolve())[:3]
+        weights = contents.digest(self.entry.weights())
         versions = [__version__, torch.__version__, open_clip.__version__, PIL.__version__]
         config = open_clip.get_model_config(self.entry.architecture)
         return files.digest(self.entry.name, config, weights, self.half, self.device.type, versions)

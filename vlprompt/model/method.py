@@ -1,7 +1,8 @@
 """The base class of a method's module: its parameters, prompts and loss."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from yacs.config import CfgNode
 
 from vlprompt.classes import Classes
+from vlprompt.devices import send
 from vlprompt.errors import UserError
 from vlprompt.model.backbone import Backbone
 from vlprompt.model.prompts import Prompts
@@ -88,7 +90,7 @@ class Method(nn.Module):
         return text.memo["features"]
 
     def logits(self, images: Tensor, classes: Tensor, seen: bool) -> Tensor:
-        """[B, C] from the features of both. `seen` says that these are the classes it was trained on."""
+        """[B, C] from the features of both. `seen` says whether to score classes as ones it was trained on."""
         cosines = torch.einsum("be,bce->bc", images, classes) if self.conditional else images @ classes.T
         return self.clip.scale * cosines
 
@@ -97,8 +99,11 @@ class Method(nn.Module):
     def tokenize(self, classes: Classes) -> Text:
         return self.clip.tokenizer(classes, self.sentences(classes))
 
-    def has_seen(self, classes: Classes) -> bool:
-        return (classes.names, classes.dataset) == (self.classes.names, self.classes.dataset)
+    def layout(self) -> str:
+        """Where the prompts stand among the words, whatever the classes."""
+        twin = copy(self)  # a method may accept only its own classes
+        twin.classes = Classes(("class",) * len(self.classes), self.classes.template)
+        return self.clip.tokenizer.describe(twin.tokenize(twin.classes))
 
     def require_own(self, classes: Classes, reason: str) -> None:
         """For a method with parameters for each class."""
@@ -116,18 +121,31 @@ class Method(nn.Module):
         return {name: tensor for name, tensor in self.state_dict().items() if name not in frozen}
 
 
-class Classifier:
-    """A method fixed to one set of classes, whose features are computed once where the method allows."""
+class Head:
+    """From image features to logits, for one set of classes. Their features are computed once if the method allows."""
 
     @torch.no_grad()
     def __init__(self, method: Method, classes: Classes) -> None:
-        self.method, self.text, self.seen = method.eval(), method.tokenize(classes), method.has_seen(classes)
+        self.method, self.columns = method.eval(), None
+        labels = torch.tensor(classes.among(method.classes))
+        if len(classes) == len(method.classes) and labels.min() >= 0 and labels.diff().ne(1).any():
+            # Its own classes in another order: a method with parameters for each class expects its own.
+            self.columns = send(labels, method.clip.device)
+            classes = replace(method.classes, template=classes.template)
+        self.text, self.seen = method.tokenize(classes), send(labels >= 0, method.clip.device)  # [C]
+        self._kinds = set((labels >= 0).tolist())
         self.features = None if method.conditional else method.class_features(self.text)
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
-        """Logits [B, C] from image features."""
         if self.features is not None:
-            return self.method.logits(images, self.features, self.seen)
+            return self._logits(images, self.features)
         parts = images.split(max(1, 2**16 // len(self.text.classes)))  # bounds the [B, C, E] class features
-        return torch.cat([self.method.logits(x, self.method.class_features(self.text, x), self.seen) for x in parts])
+        return torch.cat([self._logits(part, self.method.class_features(self.text, part)) for part in parts])
+
+    def _logits(self, images: Tensor, classes: Tensor) -> Tensor:
+        """Where only some classes were seen, each column is taken from the scoring that suits it."""
+        logits, *as_unseen = (self.method.logits(images, classes, seen) for seen in sorted(self._kinds, reverse=True))
+        if as_unseen:
+            logits = torch.where(self.seen, logits, as_unseen[0])
+        return logits if self.columns is None else logits.index_select(1, self.columns)

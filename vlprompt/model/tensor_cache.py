@@ -21,3 +21,13 @@ def get(key: str, device: torch.device) -> Tensor | None:
 
 def put(key: str, value: Tensor) -> None:
     cache.put(key, save({"value": value.cpu().contiguous()}))
+
+
+def get_rows(key: str) -> dict[str, Tensor]:
+    stored = cache.get(key)
+    return load(stored) if stored else {}
+
+
+def add_rows(key: str, rows: dict[str, Tensor]) -> None:
+    """If two processes add at once, one's rows are lost, and computed again when they are next needed."""
+    cache.put(key, save(get_rows(key) | {name: row.clone() for name, row in rows.items()}))

@@ -31,7 +31,7 @@ class Text:
 
     def select(self, labels: np.ndarray) -> "Text":
         names = tuple(self.classes.names[label] for label in labels)
-        return Text(replace(self.classes, names=names, wnids=()), self.tokens[labels], self.lengths[labels])
+        return Text(replace(self.classes, names=names, wnids=(), ids=()), self.tokens[labels], self.lengths[labels])
 
 
 class Tokenizer:

@@ -1,1 +1,0 @@
-"""One run: train a method, score it, and keep its folder."""

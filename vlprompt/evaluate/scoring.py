@@ -1,0 +1,72 @@
+"""Scores a classifier on one set of images."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from vlprompt import contents, files
+from vlprompt.data.base import DatasetBase
+from vlprompt.data.sampling import first_of_each
+from vlprompt.errors import UserError
+from vlprompt.evaluate.classifier import Classifier
+from vlprompt.model.features import mixed_blocks
+from vlprompt.world import World
+
+
+@dataclass
+class ImageSet:
+    dataset: DatasetBase
+    split: str = "test"
+    most: int = 0  # images a class; 0 for all
+
+    def __post_init__(self) -> None:
+        """Faults in the data are found here, before any model loads."""
+        self.items = self.dataset.images_of(self.split)
+        self.items = first_of_each(self.items, self.most) if self.most else self.items
+        self.labels = [item.label for item in self.items]
+        with self.dataset.reading():
+            self.contents = contents.digests(item.impath for item in self.items)
+
+    @property
+    def name(self) -> str:
+        subset = f"_first{self.most}" if self.most else ""
+        return f"{self.dataset.name}_{self.dataset.cfg.DATASET.SUBSAMPLE_CLASSES}_{self.split}{subset}"
+
+    @property
+    def is_subset(self) -> bool:
+        return len(self.items) < len(self.dataset.images_of(self.split))
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes with any image, label, class name or template."""
+        classes = self.dataset.classes
+        return files.digest(self.contents, self.labels, classes.names, classes.template, self.dataset.photos)
+
+
+def classify(classifier: Classifier, images: ImageSet, world: World, *, keep: bool = False) -> dict[str, Tensor]:
+    """
+    The `predictions` in the images' order and, with `keep`, the `logits` and `image_features`.
+
+    Each process takes whole blocks, so every image is scored once.
+    """
+    paths = [item.impath for item in images.items]
+    blocks = mixed_blocks(paths)[world.rank :: world.size]
+    stream = classifier.score_files([[paths[i] for i in block] for block in blocks])
+    bar = tqdm(blocks, images.name, leave=False, disable=None if world.is_writer else True, delay=2)
+    parts = []
+    for block, scores in zip(bar, stream, strict=True):
+        if not torch.isfinite(scores.logits).all():
+            raise UserError(f"The logits of {images.name} are not finite. Set the trainer's PREC to fp32.")
+        kept = {name: tensor.cpu() for name, tensor in scores._asdict().items() if keep}
+        parts.append({"index": torch.tensor(block), "predictions": scores.logits.argmax(-1).cpu(), **kept})
+    parts = [part for share in world.gather(parts) for part in share]
+    joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    order = joined.pop("index").argsort()
+    return {name: tensor[order] for name, tensor in joined.items()}
+
+
+def predict(classifier: Classifier, images: ImageSet, world: World) -> list[int]:
+    return classify(classifier, images, world)["predictions"].tolist()

@@ -1,1 +1,0 @@
-"""Work made of several runs, and the use of what they learn."""

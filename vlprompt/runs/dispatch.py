@@ -1,0 +1,142 @@
+"""Does a list of runs, here or on several GPUs, and carries on past those that fail."""
+
+import multiprocessing
+import os
+import traceback
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vlprompt import files
+from vlprompt.data.download import describe, download, fetch_if_automatic, missing_parts
+from vlprompt.errors import UserError, one_line
+from vlprompt.interop.checkpoints import read_prompts
+from vlprompt.model.backbone import empty_backbone
+from vlprompt.model.catalog import look_up
+from vlprompt.registry import DATASET_REGISTRY, TRAINER_REGISTRY
+from vlprompt.runs.grid import Request
+from vlprompt.runs.identity import identity_of
+from vlprompt.runs.run import Run
+from vlprompt.settings.resolution import changed, dataset_settings
+from vlprompt.storage.folder import Busy, OutOfDate, RunFolder, record_grid
+from vlprompt.world import get_world
+
+FAILURES = ("refused", "crashed")
+
+
+class Outcome(NamedTuple):
+    folder: Path
+    state: str  # done, elsewhere, refused (a fault that the user can mend) or crashed
+    message: str = ""
+
+
+def datasets_of(runs: Sequence[Request]) -> list[Any]:
+    names = {name for run in runs for name in (run.cfg.DATASET.NAME, *run.cfg.TEST.TARGETS)}
+    return sorted({DATASET_REGISTRY.get(dataset_settings(name)["DATASET.NAME"]) for name in names}, key=str)
+
+
+def begin(runs: Sequence[Request], output: str) -> None:
+    """Notes the plan, for `status` and `report`, and fetches small open datasets that are missing."""
+
+    def on_writer() -> None:
+        record_grid(Path(output), [run.folder for run in runs])
+        for dataset in datasets_of(runs):
+            fetch_if_automatic(dataset, Path(runs[0].cfg.DATASET.ROOT).expanduser())
+
+    if "MASTER_ADDR" in os.environ:
+        get_world(runs[0].cfg.DEVICE).on_writer(on_writer)
+    else:  # a process that only hands out work must not take a GPU
+        on_writer()
+
+
+def state_of(run: Request) -> str:
+    """What `perform` would find, without reading any data."""
+    folder = RunFolder(run.folder)
+    if differences := folder.differences(identity_of(run.cfg)):
+        return f"out of date: {'; '.join(differences)}"
+    state = folder.state()
+    return "to resume" if state == "waiting" and folder.holds_training else state
+
+
+def is_settled(run: Request) -> bool:
+    """Whether it is running, or finished and scored as asked, so that a job for it would do nothing."""
+    state, options = state_of(run), run.cfg.TEST
+    results = files.read_record(RunFolder(run.folder).results) or {}
+    asked = (results.get("split"), results.get("max_per_class")) == (options.SPLIT, options.MAX_PER_CLASS)
+    scored = asked and results["metrics"] and set(options.TARGETS) <= set(results["metrics"])
+    return state == "running" or (state == "done" and bool(scored) and not options.SAVE_OUTPUTS)
+
+
+def prepare(runs: Sequence[Request]) -> None:
+    """Downloads every dataset and backbone, teachers included, and reads each dataset once."""
+    for run in {(run.cfg.DATASET.NAME, run.cfg.DATASET.SOURCE): run for run in runs}.values():
+        cfg, root = changed(run.cfg, {"DEVICE": "cpu"}), Path(run.cfg.DATASET.ROOT).expanduser()
+        try:
+            Run(cfg).image_sets()
+        except UserError:
+            for dataset in datasets_of([run]):
+                if missing_parts(dataset, root):
+                    print(describe(dataset))
+                    download(dataset, root)
+            Run(cfg).image_sets()
+    trainers = [TRAINER_REGISTRY.get(run.cfg.TRAINER.NAME)(run.cfg) for run in runs]
+    for name in sorted({name for t in trainers for name in (t.cfg.MODEL.BACKBONE.NAME, t.teacher_name()) if name}):
+        print(f"{name}: {look_up(name).weights()}")
+        empty_backbone(name)  # fetches its tokenizer
+
+
+def perform(run: Request, force: bool = False) -> Outcome:
+    folder, world = RunFolder(run.folder), get_world(run.cfg.DEVICE)
+    try:
+        if run.prompts:
+            Run(run.cfg, run.about, read_prompts(run.prompts)).score()
+        else:
+            Run(run.cfg, run.about).train_and_score(force=force)
+    except Busy as error:
+        return Outcome(run.folder, "elsewhere", str(error))
+    except OutOfDate as error:
+        return Outcome(run.folder, "refused", str(error))
+    except Exception as error:
+        expected = isinstance(error, UserError | OSError)
+        message = str(error) if expected else f"{type(error).__name__}: {one_line(error)}"
+        if not expected and world.size == 1:
+            traceback.print_exc()
+        if world.is_writer and not folder.results.exists():
+            with suppress(OSError):
+                files.write(folder.error, f"{message}\n{'' if expected else traceback.format_exc()}")
+        if world.size > 1:
+            raise  # the other processes may be waiting for this one, so the whole job must end
+        return Outcome(run.folder, "refused" if expected else "crashed", message)
+    return Outcome(run.folder, "done")
+
+
+def perform_all(runs: Sequence[Request], force: bool = False) -> list[Outcome]:
+    return [perform(run, force) for run in runs]
+
+
+def perform_on_gpus(runs: Sequence[Request], gpus: Sequence[str], force: bool = False) -> list[Outcome]:
+    """A process for each entry of `gpus` takes runs from one queue, and keeps its backbones loaded."""
+    context = multiprocessing.get_context("spawn")
+    free = context.SimpleQueue()
+    visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+    for gpu in gpus:
+        if not gpu.isdigit() or (visible and int(gpu) >= len(visible)):
+            raise UserError(f"--gpus takes the numbers of visible GPUs, counted from 0, and not {gpu!r}.")
+        free.put(visible[int(gpu)] if visible else gpu)
+    with ProcessPoolExecutor(len(gpus), context, initializer=_take_gpu, initargs=(free,)) as pool:
+        try:
+            return list(pool.map(partial(perform, force=force), runs))
+        except BrokenProcessPool:
+            raise UserError("A worker was killed, perhaps for lack of memory. The same command goes on.") from None
+        except KeyboardInterrupt:
+            for worker in multiprocessing.active_children():
+                worker.terminate()  # each saves its run first
+            raise
+
+
+def _take_gpu(free: Any) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = free.get()

@@ -1,0 +1,132 @@
+"""What results.json says, and how it is printed."""
+
+import os
+import platform
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from PIL import features
+from tabulate import tabulate
+from yacs.config import CfgNode
+
+from vlprompt import __version__
+from vlprompt.data.base import DatasetBase
+from vlprompt.model.method import Method
+from vlprompt.registry import TRAINER_REGISTRY
+from vlprompt.runs.identity import identity_of
+from vlprompt.runs.protocols import protocol_named
+from vlprompt.settings.build import is_half
+from vlprompt.storage.prompt_file import PromptFile
+from vlprompt.train.progress import Training
+from vlprompt.world import get_world
+
+MOST_LISTED_IMAGES = 1_000_000
+
+
+def heading(cfg: CfgNode, dataset: DatasetBase) -> dict[str, Any]:
+    return {
+        "trainer": cfg.TRAINER.NAME,
+        "dataset": dataset.name,
+        "protocol": cfg.PROTOCOL or "train",
+        "seed": cfg.SEED,
+        "shots": cfg.DATASET.NUM_SHOTS,
+        "backbone": cfg.MODEL.BACKBONE.NAME,
+        **identity_of(cfg),
+    }
+
+
+def model_record(cfg: CfgNode, model: Method, start: PromptFile | None) -> dict[str, Any]:
+    """What only a process that has built the model can know."""
+    origin = model.start if TRAINER_REGISTRY.get(cfg.TRAINER.NAME).learns else ""
+    return {
+        "init": str(start.path) if start else origin,
+        "pretrained_on": [stage["dataset"] for stage in start.trained_on] if start else [],
+        "init_recipe": start.recipe() if start else "",
+        "learned_parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
+        **{name: [] for name in ("train_loss", "train_accuracy", "train_images")},
+        **environment(cfg),
+    }
+
+
+def training_record(cfg: CfgNode, training: Training, dataset: DatasetBase) -> dict[str, Any]:
+    progress, items = training.progress, dataset.train_x
+    return {
+        "train_loss": progress.history["loss"],
+        "train_accuracy": progress.history["accuracy"],
+        "history": progress.history,
+        "val_accuracy": progress.validation,
+        "final_epoch": training.final_epoch,
+        "train_images": [dataset.relative(item) for item in items] if len(items) <= MOST_LISTED_IMAGES else None,
+        "train_steps": progress.step,
+        "train_views": progress.images,
+        "train_seconds": progress.seconds,
+        "cached_features": progress.cached_features,
+        "peak_memory": progress.peak_memory,
+        "compiled": cfg.TRAIN.COMPILE,
+    }
+
+
+def environment(cfg: CfgNode) -> dict[str, Any]:
+    world, turbo = get_world(cfg.DEVICE), features.version("libjpeg_turbo")
+    device = world.device
+    return {
+        "versions": {
+            "vlprompt": __version__,
+            "python": platform.python_version(),
+            **{package: version(package) for package in ("torch", "torchvision", "open_clip_torch", "pillow")},
+            "jpeg_decoder": f"libjpeg-turbo {turbo}" if turbo else f"libjpeg {features.version('jpg')}",
+        },
+        "hardware": {
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "machine": platform.machine(),
+            "cores": os.cpu_count(),
+            "threads": torch.get_num_threads(),
+            "processes": world.size,
+            "precision": "fp16" if is_half(cfg) else "fp32",
+        },
+    }
+
+
+def scoring_record(cfg: CfgNode, scores: dict[str, dict[str, Any]], *, trained_here: bool) -> dict[str, Any]:
+    """From each metric's evaluation. The first is on the classes that the run trained on."""
+
+    def metrics(field: str) -> dict[str, float]:
+        values = {name: score[field] for name, score in scores.items() if field in score}
+        return protocol_named(cfg.PROTOCOL).metrics(values) if values and len(values) == len(scores) else {}
+
+    first, options = next(iter(scores.values()), {}), cfg.TEST
+    return {
+        "split": options.SPLIT,
+        "max_per_class": options.MAX_PER_CLASS,
+        "subset": any(score["subset"] for score in scores.values()),
+        "metrics": metrics("accuracy"),
+        "zero_shot": metrics("zero_shot"),
+        "collapsed": trained_here and first.get("accuracy", 0) < first.get("zero_shot", 0),
+        "counts": {name: score["total"] for name, score in scores.items()},
+        "evaluations": {name: score["name"] for name, score in scores.items()},
+        "eval_seconds": sum(score["seconds"] for score in scores.values()),
+    }
+
+
+def scoring_name(record: dict[str, Any]) -> str:
+    return record["split"] + (f"_first{record['max_per_class']}" if record["subset"] else "")
+
+
+def title(record: dict[str, Any]) -> str:
+    return f"*{record['split']}* set" + (f", first {record['max_per_class']} a class" if record["subset"] else "")
+
+
+def describe(results: dict[str, Any]) -> str:
+    """The run's figures beside zero-shot."""
+    if not results["metrics"]:
+        return "Nothing was scored."
+    rows = {"zero-shot": results["zero_shot"], results["trainer"]: results["metrics"]}
+    table = [{"": name, **{"H" if k == "h" else k: v for k, v in row.items()}} for name, row in rows.items() if row]
+    images = f"first {results['max_per_class']} a class: a subset of the " if results["subset"] else ""
+    notes = [f"{results['dataset']}, seed {results['seed']}, {results['backbone']}, {images}{results['split']} images"]
+    if results["pretrained_on"]:
+        notes.append(f"The prompts were trained before on: {', '.join(results['pretrained_on'])}.")
+    if results["collapsed"]:
+        notes.append("COLLAPSED: this run ends below zero-shot on its own training classes.")
+    return "\n".join([notes[0], tabulate(table, headers="keys", floatfmt=".2f"), *notes[1:]])

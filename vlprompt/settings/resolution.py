@@ -1,0 +1,67 @@
+"""A run's settings, with a section under TRAINER for every registered trainer."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from yacs.config import CfgNode
+
+from vlprompt.errors import UserError
+from vlprompt.model.catalog import look_up
+from vlprompt.registry import DATASET_REGISTRY, TRAINER_REGISTRY
+from vlprompt.settings import schema
+
+Layer = tuple[Mapping[Any, Any], str]  # changes, and the name of the file that they came from
+OWN_IMAGES = "OwnImages"
+
+
+def defaults() -> dict[str, Any]:
+    settings = {**schema.TRAINING, **schema.RUNNING}
+    for trainer in TRAINER_REGISTRY:
+        section = dict(schema.flatten({"PREC": "fp16", **trainer.defaults}, f"{trainer.section()}."))
+        settings.update({key.upper(): tuple(v) if isinstance(v, list) else v for key, v in section.items()})
+    return settings
+
+
+def resolve(layers: Sequence[Layer]) -> CfgNode:
+    """The defaults with each layer applied in turn, and every name spelt one way."""
+    settings = defaults()
+    for changes, origin in layers:
+        schema.merge(settings, changes, origin)
+    if not settings["TRAINER.NAME"]:
+        raise UserError("No trainer is named. Pass --trainer; `vlprompt list` shows them.")
+    settings["TRAINER.NAME"] = TRAINER_REGISTRY.get(settings["TRAINER.NAME"]).__name__
+    settings["MODEL.BACKBONE.NAME"] = look_up(settings["MODEL.BACKBONE.NAME"]).label
+    if settings["DATASET.NAME"]:
+        settings.update(dataset_settings(settings["DATASET.NAME"]))
+    for key, value in settings.items():
+        if value and names_a_file(key):
+            settings[key] = str(Path(value).expanduser().absolute())
+    cfg = schema.to_node(settings)
+    cfg.freeze()
+    return cfg
+
+
+def dataset_settings(name: str) -> dict[str, str]:
+    """The settings that select a registered dataset, or else the user's folder or CSV file at the path `name`."""
+    if name not in DATASET_REGISTRY and (Path(name).expanduser().exists() or "/" in name):
+        return {"DATASET.NAME": OWN_IMAGES, "DATASET.SOURCE": str(Path(name).expanduser().resolve())}
+    return {"DATASET.NAME": DATASET_REGISTRY.get(name).__name__}
+
+
+def changed(cfg: CfgNode, changes: Mapping[str, Any]) -> CfgNode:
+    return schema.to_node({**dict(schema.flatten(cfg)), **changes})
+
+
+def training_settings(cfg: CfgNode) -> dict[str, Any]:
+    """What decides this run's training: the general settings and its own trainer's."""
+    section = f"{TRAINER_REGISTRY.get(cfg.TRAINER.NAME).section()}."
+    return {key: value for key, value in schema.flatten(cfg) if key in schema.TRAINING or key.startswith(section)}
+
+
+def method_settings(cfg: CfgNode) -> CfgNode:
+    return cfg.TRAINER[cfg.TRAINER.NAME.upper()]
+
+
+def names_a_file(key: str) -> bool:
+    return key.endswith("_FILE") or key == "MODEL.INIT_WEIGHTS"

@@ -1,0 +1,1 @@
+"""The hooks of a trainer, its batches, and the loop that calls them."""

@@ -1,0 +1,167 @@
+"""The base Trainer: a method's module, its defaults, and the hooks that the training loop calls."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+from yacs.config import CfgNode
+
+from vlprompt.data.base import DatasetBase
+from vlprompt.data.loader import load_batches
+from vlprompt.errors import UserError
+from vlprompt.model.contrast import LocalContrast
+from vlprompt.model.features import Features
+from vlprompt.model.method import Batch, Method
+from vlprompt.settings.build import build_features, build_transform, is_half
+from vlprompt.settings.resolution import method_settings
+from vlprompt.storage.code import Code
+from vlprompt.train import optimization
+from vlprompt.train.batches import Batches, Inputs
+from vlprompt.train.progress import Training
+from vlprompt.world import get_world
+
+
+class Trainer:
+    """
+    A registered subclass sets `module` and `defaults`, and may replace any method under "Hooks".
+
+    settings: its section of the config, TRAINER.<NAME>.
+    state: extra tensors and plain values, which are checkpointed with the rest.
+    model, dataset: given by `setup`, before any hook but `teacher_name` is called.
+    """
+
+    module: ClassVar[type[Method]] = Method
+    defaults: ClassVar[dict[str, Any]] = {}  # of its own section
+    recipe: ClassVar[dict[str, Any]] = {}  # general settings, for a method that has no yaml file
+    learns: ClassVar[bool] = True
+    code: ClassVar[Code]
+
+    def __init_subclass__(cls) -> None:
+        cls.code = Code(cls, cls.module)  # now, since the file may be edited while a grid runs what it was
+
+    def __init__(self, cfg: CfgNode) -> None:
+        self.cfg, self.settings = cfg, method_settings(cfg)
+        self.state: dict[str, Any] = {}
+
+    def setup(self, model: Method, dataset: DatasetBase) -> Self:
+        self.model, self.dataset, self.classes = model, dataset, model.classes
+        self.world, self.device = get_world(self.cfg.DEVICE), model.clip.device
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=is_half(self.cfg))
+        return self
+
+    # Hooks
+
+    def teacher_name(self) -> str:
+        """A frozen backbone whose features of each training crop the loss needs."""
+        return ""
+
+    def local_contrast(self) -> LocalContrast | None:
+        """How to sample each step's classes."""
+        return None
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """torch's groups. One with an `lr` of its own keeps its ratio to OPTIM.LR through the schedule."""
+        return [{"params": [p for p in self.model.parameters() if p.requires_grad]}]
+
+    def build_optimizer(self) -> torch.optim.Optimizer:
+        return optimization.build_optimizer(self.parameter_groups(), self.cfg.OPTIM)
+
+    def total_steps(self) -> int:
+        return self.cfg.OPTIM.MAX_EPOCH * self.plan.steps_per_epoch
+
+    def learning_rate(self, step: int) -> float:
+        return optimization.scheduled_rate(self.cfg.OPTIM, step // self.plan.steps_per_epoch)
+
+    def step(self, inputs: Inputs) -> dict[str, Tensor]:
+        """One update. Returns the figures to log, `loss` among them."""
+        figures = self.forward(inputs)
+        self.backward(figures["loss"] * inputs.share)
+        self.update()
+        return figures
+
+    def end_epoch(self, epoch: int) -> None:
+        """Called after each epoch, counted from 1."""
+
+    def fit(self, training: Training) -> None:
+        """All of training. A method with a solver of its own replaces this."""
+        training.run()
+
+    def tuned(self) -> dict[str, Any]:
+        """Settings that `fit` chose on validation images, for training again without them."""
+        return {}
+
+    # What hooks are made of
+
+    def forward(self, inputs: Inputs) -> dict[str, Tensor]:
+        """The loss, its terms and the accuracy."""
+        model = self.model
+        images = inputs.images if inputs.images.dim() == 2 else model.image_features(inputs.images)
+        classes = model.class_features(inputs.text, images if model.conditional else None)
+        logits = model.logits(images, classes, seen=True)
+        batch = Batch(images, classes, logits, inputs.labels, inputs.teacher_features, inputs.class_ids, inputs.offsets)
+        terms = model.loss(batch)
+        right = (logits.detach() + inputs.offsets.clamp(max=0)).argmax(-1) == inputs.labels
+        return {"loss": torch.stack(list(terms.values())).sum(), **terms, "accuracy": 100 * right.float().mean()}
+
+    def backward(self, loss: Tensor) -> None:
+        """Leaves in each `grad` the gradient of all processes' `loss`, scaled if the towers are fp16."""
+        gradients = []
+        for parameter in (p for group in self.optimizer.param_groups for p in group["params"] if p.requires_grad):
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
+            gradients.append(parameter.grad)
+        self.scaler.scale(loss).backward()
+        self.world.add_up(gradients)
+
+    def update(self) -> None:
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+    def frozen_features(self, name: str = "", *, training: bool = False) -> Features:
+        """A frozen image tower, by default the run's own, with the test transform or else the training one."""
+        return build_features(self.cfg, name, photos=self.dataset.photos, training=training)
+
+    @classmethod
+    def section(cls) -> str:
+        return f"TRAINER.{cls.__name__.upper()}"
+
+    @cached_property
+    def plan(self) -> Batches:
+        return Batches(self.dataset, self.cfg, self.world)
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.build_optimizer()
+
+    # What the loop calls
+
+    def inputs(self, steps: range) -> Iterator[Inputs]:
+        model, plan, teacher = self.model, self.plan, self.teacher_name()
+        if model.frozen_images:
+            images = plan.features(self.frozen_features(training=True), steps)
+        else:
+            transform = build_transform(self.cfg, model.clip, photos=self.dataset.photos, training=True)
+            images = load_batches(map(plan.views, steps), transform, self.device, self.cfg.DATALOADER.NUM_WORKERS)
+        taught = plan.features(self.frozen_features(teacher, training=True), steps) if teacher else None
+        return plan.inputs(steps, images, taught, model.tokenize(model.classes), self.local_contrast())
+
+    def compile(self, inputs: Inputs) -> None:
+        if inputs.offsets.dim():
+            raise UserError("TRAIN.COMPILE needs the same classes at every step, and this recipe samples them.")
+        self.model.eval()
+        with torch.no_grad():
+            self.forward(inputs)  # builds the prefix tree, which is not tensor code
+        mode = "reduce-overhead" if self.device.type == "cuda" else None
+        vars(self)["forward"] = torch.compile(self.forward, mode=mode, dynamic=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {"model": self.model.learned(), "optimizer": self.optimizer.state_dict(), "state": self.state}
+        return {**parts, "scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.model.load_state_dict(saved["model"], strict=False)
+        self.optimizer.load_state_dict(saved["optimizer"])
+        if saved["scaler"]:
+            self.scaler.load_state_dict(saved["scaler"])
+        self.state = saved["state"]
