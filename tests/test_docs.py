@@ -5,6 +5,7 @@ A `bash` block is run, and so is a `python` block. A block whose first line is a
 An `sh` block needs a network, a cluster or a long time, so only its arguments are checked.
 """
 
+import inspect
 import json
 import os
 import re
@@ -16,8 +17,9 @@ from pathlib import Path
 import pytest
 from helpers import CHECKOUT, NAMES, write_image, write_photos, write_split_dataset
 
-from vlprompt import DATASET_REGISTRY, TRAINER_REGISTRY
+from vlprompt import DATASET_REGISTRY, TRAINER_REGISTRY, Method
 from vlprompt.cli.arguments import COMMANDS
+from vlprompt.evaluate.classifier import Classifier
 from vlprompt.model import catalog
 from vlprompt.settings import schema
 from vlprompt.train.trainer import Trainer
@@ -87,3 +89,17 @@ def test_every_setting_and_every_field_of_the_results_is_documented(command):
     command.run("CoOp")
     page = (CHECKOUT / "docs/formats.md").read_text()
     assert [key for key in json.loads((command.folder() / "results.json").read_text()) if f"`{key}`" not in page] == []
+
+
+def test_every_hooks_signature_is_documented_as_it_is():
+    page = (CHECKOUT / "docs/architecture.md").read_text()
+    documented = set(re.findall(r"`(\w+\(self[^`]*)`", page))
+
+    def written(function):
+        parameters = inspect.signature(function).parameters.values()
+        return f"{function.__name__}({', '.join(str(p.replace(annotation=p.empty)) for p in parameters)})"
+
+    actual = {written(f) for cls in (Method, Trainer, Classifier) for f in vars(cls).values() if inspect.isfunction(f)}
+    assert documented - actual == {"read(self)"}
+    hooks = re.findall(r"def (\w+)", inspect.getsource(Trainer).split("# Hooks")[1].split("# What hooks")[0])
+    assert [name for name in hooks if name != "tuned" and written(getattr(Trainer, name)) not in documented] == []

@@ -282,3 +282,28 @@ def test_the_order_of_classes_changes_no_answer(tiny, teacher, name, own):
     assert_near(
         Head(model, Classes(tuple(NAMES[i] for i in order)))(images), Head(model, model.classes)(images)[:, order]
     )
+
+
+@pytest.mark.parametrize("scale", [None, 64.0])
+def test_clipping_is_torchs_and_the_norm_before_it_is_logged(tiny, teacher, scale):
+    plain, inputs = ready("IVLP", tiny, teacher)
+    general = {"OPTIM": {"CLIP_GRAD_NORM": 0.01, "LR": 1, "WEIGHT_DECAY": 0}}
+    clipped = make_trainer("IVLP", tiny, general=general)
+    clipped.model.load_state_dict(plain.model.state_dict())
+    clipped.scaler = torch.amp.GradScaler("cpu", scale or 1.0, enabled=bool(scale))
+    plain.forward(inputs)["loss"].backward()
+    norm = torch.nn.utils.clip_grad_norm_(plain.model.parameters(), 0.01)
+    assert clipped.step(inputs)["gradient_norm"].item() == pytest.approx(norm.item(), rel=1e-5)
+    assert norm > 0.01
+    for before, after in zip(plain.model.parameters(), clipped.model.parameters(), strict=True):
+        assert_near(before - after, before.grad, 1e-2)
+
+
+def test_other_towers_see_the_teachers_crops(command, monkeypatch):
+    trainer, batches = vlprompt.TRAINER_REGISTRY.get("PromptSRC"), []
+    loss = trainer.module.loss
+    monkeypatch.setattr(trainer, "other_towers", lambda self: {"same": command.tiny, "small": command.teacher})
+    monkeypatch.setattr(trainer.module, "loss", lambda self, batch: batches.append(batch) or loss(self, batch))
+    command.run("PromptSRC", "TEST.NO_TEST", True)
+    assert [torch.equal(batch.other_features["same"], batch.teacher_features) for batch in batches] == [True] * 9
+    assert batches[0].other_features["small"].shape == (4, 24)

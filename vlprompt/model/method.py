@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import torch
@@ -29,6 +29,7 @@ class Batch:
     teacher_features: Tensor  # [B, the teacher's E], unit-norm, of the same crops; empty with no teacher
     class_ids: Tensor  # [C], each column's label in the dataset
     offsets: Tensor  # to add to any logits before a softmax: [B, C] where classes are sampled, else 0
+    other_features: dict[str, Tensor] = field(default_factory=dict)  # as the teacher's, of its other frozen towers
 
     def cross_entropy(self, logits: Tensor | None = None) -> Tensor:
         return F.cross_entropy((self.logits if logits is None else logits) + self.offsets, self.labels)

@@ -84,7 +84,7 @@ def prepare(runs: Sequence[Request]) -> None:
                     download(dataset, root)
             Run(cfg).image_sets()
     trainers = [TRAINER_REGISTRY.get(run.cfg.TRAINER.NAME)(run.cfg) for run in runs]
-    for name in sorted({name for t in trainers for name in (t.cfg.MODEL.BACKBONE.NAME, t.teacher_name()) if name}):
+    for name in sorted({name for t in trainers for name in t.towers().values()}):
         print(f"{name}: {look_up(name).weights()}")
         empty_backbone(name)  # fetches its tokenizer
 

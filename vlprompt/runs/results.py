@@ -43,7 +43,7 @@ def model_record(cfg: CfgNode, model: Method, start: PromptFile | None) -> dict[
         "init": str(start.path) if start else origin,
         "pretrained_on": [stage["dataset"] for stage in start.trained_on] if start else [],
         "init_recipe": start.recipe() if start else "",
-        "learned_parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
+        "learned_parameters": sum(tensor.numel() for tensor in model.learned().values()),
         **{name: [] for name in ("train_loss", "train_accuracy", "train_images")},
         **environment(cfg),
     }

@@ -20,6 +20,9 @@ TRAINING: dict[str, Any] = {
     "DATASET.SUBSAMPLE_CLASSES": "all",
     "DATASET.TEMPLATE": "",
     "DATASET.RENAME_FILE": "",
+    "DATASET.PATH_COLUMN": "",
+    "DATASET.LABEL_COLUMN": "",
+    "DATASET.SPLIT_COLUMN": "",
     "MODEL.BACKBONE.NAME": "ViT-B/16",
     "MODEL.INIT_WEIGHTS": "",
     "INPUT.SIZE": (),
@@ -36,6 +39,7 @@ TRAINING: dict[str, Any] = {
     "OPTIM.LR": 0.002,
     "OPTIM.MOMENTUM": 0.9,
     "OPTIM.WEIGHT_DECAY": 5e-4,
+    "OPTIM.CLIP_GRAD_NORM": 0.0,
     "OPTIM.MAX_EPOCH": 10,
     "OPTIM.LR_SCHEDULER": "cosine",
     "OPTIM.WARMUP_EPOCH": 1,
@@ -54,6 +58,7 @@ RUNNING: dict[str, Any] = {
     "DEVICE": "",
     "DATASET.ROOT": "./data",
     "DATASET.SOURCE": "",
+    "DATASET.IMAGE_FOLDER": "",
     "DATALOADER.NUM_WORKERS": 8,
     "TRAIN.CHECKPOINT_FREQ": 0,
     "TRAIN.CHECKPOINT_SECONDS": 120.0,
@@ -90,7 +95,8 @@ CHOICES: dict[str, tuple[str, ...]] = {
 MINIMA = {
     1: ("TRAIN_X.BATCH_SIZE", "K_TRANSFORMS"),
     0: ("LR", "MOMENTUM", "WEIGHT_DECAY", "MAX_EPOCH", "VIEWS", "MAX_PER_CLASS", "NUM_WORKERS", "VAL_FREQ",
-        "WARMUP_CONS_LR", "WARMUP_MIN_LR", "CHECKPOINT_FREQ", "N_CTX", "N_CTX_TEXT", "N_CTX_VISION"),
+        "WARMUP_CONS_LR", "WARMUP_MIN_LR", "CHECKPOINT_FREQ", "N_CTX", "N_CTX_TEXT", "N_CTX_VISION",
+        "CLIP_GRAD_NORM"),
 }  # fmt: skip
 
 

@@ -78,6 +78,9 @@ class PromptFile:
 
     def load_into(self, model: Method) -> None:
         """Refuses prompts that were learned for anything but this model's backbone, shapes and sentences."""
+        for name, buffer in model.named_buffers():
+            if not buffer.numel() and name in self.tensors:  # its size comes from the training data
+                buffer.resize_(self.tensors[name].shape)
         expected = model.learned()
         faults = [f"it lacks {name}" for name in expected if name not in self.tensors]
         faults += [f"it also has {name}" for name in self.tensors if name not in expected]

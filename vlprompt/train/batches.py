@@ -1,7 +1,7 @@
 """What each training step is given: a function of the settings alone, so any step can be the first."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, islice, repeat
 
@@ -29,6 +29,7 @@ class Inputs:
     class_ids: Tensor
     offsets: Tensor
     share: float = 1.0  # this process's part of the batch
+    other_features: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Batches:
@@ -67,6 +68,7 @@ class Batches:
         steps: range,
         images: Iterator[Tensor],
         teacher: Iterator[Tensor] | None,
+        others: dict[str, Iterator[Tensor]],
         text: Text,
         contrast: LocalContrast | None,
     ) -> Iterator[Inputs]:
@@ -77,11 +79,12 @@ class Batches:
             indices, share = self.share(step)
             labels = self.labels[indices]
             sample = contrast.draw(labels, total, seed_of(self.seed, "classes", step)) if contrast else None
+            more = {key: next(features) for key, features in others.items()}
             if sample is None:
-                yield Inputs(batch, taught, send(labels, device), text, every_class, no_offsets, share)
+                yield Inputs(batch, taught, send(labels, device), text, every_class, no_offsets, share, more)
             else:
                 class_ids, columns, offsets = (send(part, device) for part in sample)
-                yield Inputs(batch, taught, columns, text.select(sample.class_ids), class_ids, offsets, share)
+                yield Inputs(batch, taught, columns, text.select(sample.class_ids), class_ids, offsets, share, more)
 
     def views(self, step: int) -> list[View]:
         epoch = step // self.steps_per_epoch

@@ -29,7 +29,7 @@ class Trainer:
 
     settings: its section of the config, TRAINER.<NAME>.
     state: extra tensors and plain values, which are checkpointed with the rest.
-    model, dataset: given by `setup`, before any hook but `teacher_name` is called.
+    model, dataset: given by `setup`, before any hook but `teacher_name` and `other_towers` is called.
     """
 
     module: ClassVar[type[Method]] = Method
@@ -57,6 +57,10 @@ class Trainer:
         """A frozen backbone whose features of each training crop the loss needs."""
         return ""
 
+    def other_towers(self) -> dict[str, str]:
+        """More such backbones. Their features come in `batch.other_features`, under these keys."""
+        return {}
+
     def local_contrast(self) -> LocalContrast | None:
         """How to sample each step's classes."""
         return None
@@ -78,8 +82,7 @@ class Trainer:
         """One update. Returns the figures to log, `loss` among them."""
         figures = self.forward(inputs)
         self.backward(figures["loss"] * inputs.share)
-        self.update()
-        return figures
+        return {**figures, "gradient_norm": self.update()}
 
     def end_epoch(self, epoch: int) -> None:
         """Called after each epoch, counted from 1."""
@@ -100,8 +103,8 @@ class Trainer:
         images = inputs.images if inputs.images.dim() == 2 else model.image_features(inputs.images)
         classes = model.class_features(inputs.text, images if model.conditional else None)
         logits = model.logits(images, classes, seen=True)
-        batch = Batch(images, classes, logits, inputs.labels, inputs.teacher_features, inputs.class_ids, inputs.offsets)
-        terms = model.loss(batch)
+        given = (inputs.labels, inputs.teacher_features, inputs.class_ids, inputs.offsets, inputs.other_features)
+        terms = model.loss(Batch(images, classes, logits, *given))
         right = (logits.detach() + inputs.offsets.clamp(max=0)).argmax(-1) == inputs.labels
         return {"loss": torch.stack(list(terms.values())).sum(), **terms, "accuracy": 100 * right.float().mean()}
 
@@ -114,13 +117,25 @@ class Trainer:
         self.scaler.scale(loss).backward()
         self.world.add_up(gradients)
 
-    def update(self) -> None:
+    def update(self) -> Tensor:
+        """Clips the gradient and steps the optimiser. Returns the norm before clipping; 0 for a skipped step."""
+        gradients = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        norm = norm / self.scaler.scale(torch.ones_like(norm))
+        if limit := self.cfg.OPTIM.CLIP_GRAD_NORM:
+            torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1))
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        return norm.nan_to_num(0, 0)
 
     def frozen_features(self, name: str = "", *, training: bool = False) -> Features:
         """A frozen image tower, by default the run's own, with the test transform or else the training one."""
         return build_features(self.cfg, name, photos=self.dataset.photos, training=training)
+
+    def towers(self) -> dict[str, str]:
+        """The name of every backbone that the run uses, by its role."""
+        named = {"backbone": self.cfg.MODEL.BACKBONE.NAME, "teacher": self.teacher_name(), **self.other_towers()}
+        return {role: name for role, name in named.items() if name}
 
     @classmethod
     def section(cls) -> str:
@@ -138,13 +153,24 @@ class Trainer:
 
     def inputs(self, steps: range) -> Iterator[Inputs]:
         model, plan, teacher = self.model, self.plan, self.teacher_name()
+
+        def frozen(name: str) -> Iterator[Tensor]:
+            return plan.features(self.frozen_features(name, training=True), steps)
+
         if model.frozen_images:
-            images = plan.features(self.frozen_features(training=True), steps)
+            images = frozen("")
         else:
             transform = build_transform(self.cfg, model.clip, photos=self.dataset.photos, training=True)
             images = load_batches(map(plan.views, steps), transform, self.device, self.cfg.DATALOADER.NUM_WORKERS)
-        taught = plan.features(self.frozen_features(teacher, training=True), steps) if teacher else None
-        return plan.inputs(steps, images, taught, model.tokenize(model.classes), self.local_contrast())
+        others = {key: frozen(name) for key, name in self.other_towers().items()}
+        return plan.inputs(
+            steps,
+            images,
+            frozen(teacher) if teacher else None,
+            others,
+            model.tokenize(model.classes),
+            self.local_contrast(),
+        )
 
     def compile(self, inputs: Inputs) -> None:
         if inputs.offsets.dim():
