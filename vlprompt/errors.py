@@ -1,12 +1,25 @@
 """The one exception for faults that a user can cause, and help in wording it."""
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
 class UserError(Exception):
     """One line that names the cause and the fix. The command prints it with no traceback and exits with 2."""
+
+
+class BadSettings(UserError):
+    """The run cannot begin as it was asked for."""
+
+
+@contextmanager
+def checking_settings() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise BadSettings(*error.args) from None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

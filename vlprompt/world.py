@@ -18,9 +18,9 @@ T = TypeVar("T")
 
 
 class World:
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, *, alone: bool = False) -> None:
         self.rank, self.size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-        if "MASTER_ADDR" not in os.environ:
+        if alone or "MASTER_ADDR" not in os.environ:
             self.rank, self.size = 0, 1
         self.is_writer = self.rank == 0
         try:

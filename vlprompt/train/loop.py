@@ -11,10 +11,9 @@ from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
 from vlprompt.devices import seeded
-from vlprompt.errors import UserError
+from vlprompt.errors import UserError, checking_settings
 from vlprompt.interrupts import uninterrupted
 from vlprompt.model import tensor_cache
-from vlprompt.settings.build import build_backbone
 from vlprompt.storage import tensor_file
 from vlprompt.storage.curves import Curves
 from vlprompt.storage.folder import RunFolder
@@ -58,7 +57,8 @@ class Loop(Training):
         trainer = self.trainer
         if not self.total:
             return
-        self.model.prepare(build_backbone(self.cfg, trainer.teacher_name()))
+        with checking_settings():
+            trainer.prepare()
         for group in trainer.optimizer.param_groups:
             group["ratio"] = group["lr"] / self.cfg.OPTIM.LR if self.cfg.OPTIM.LR else 1.0
         self._resume()

@@ -14,13 +14,13 @@ from vlprompt.errors import UserError
 from vlprompt.model.contrast import LocalContrast
 from vlprompt.model.features import Features
 from vlprompt.model.method import Batch, Method
-from vlprompt.settings.build import build_features, build_transform, is_half
+from vlprompt.settings.build import build_backbone, build_features, build_transform, is_half
 from vlprompt.settings.resolution import method_settings
 from vlprompt.storage.code import Code
 from vlprompt.train import optimization
 from vlprompt.train.batches import Batches, Inputs
 from vlprompt.train.progress import Training
-from vlprompt.world import get_world
+from vlprompt.world import World, get_world
 
 
 class Trainer:
@@ -29,7 +29,7 @@ class Trainer:
 
     settings: its section of the config, TRAINER.<NAME>.
     state: extra tensors and plain values, which are checkpointed with the rest.
-    model, dataset: given by `setup`, before any hook but `teacher_name` and `other_towers` is called.
+    model, dataset: given by `setup`, before `local_contrast` or any hook below it is called.
     """
 
     module: ClassVar[type[Method]] = Method
@@ -45,9 +45,9 @@ class Trainer:
         self.cfg, self.settings = cfg, method_settings(cfg)
         self.state: dict[str, Any] = {}
 
-    def setup(self, model: Method, dataset: DatasetBase) -> Self:
+    def setup(self, model: Method, dataset: DatasetBase, world: World | None = None) -> Self:
         self.model, self.dataset, self.classes = model, dataset, model.classes
-        self.world, self.device = get_world(self.cfg.DEVICE), model.clip.device
+        self.world, self.device = world or get_world(self.cfg.DEVICE), model.clip.device
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=is_half(self.cfg))
         return self
 
@@ -60,6 +60,19 @@ class Trainer:
     def other_towers(self) -> dict[str, str]:
         """More such backbones. Their features come in `batch.other_features`, under these keys."""
         return {}
+
+    def uses_validation(self) -> bool:
+        """Whether validation images decide what is learned. A solver of its own is taken to use them."""
+        return self.cfg.TEST.FINAL_MODEL == "best_val" or type(self).fit is not Trainer.fit
+
+    def given(self) -> list[str]:
+        """What the method gets beyond the few shots, for reports to say."""
+        taught = any(name != self.cfg.MODEL.BACKBONE.NAME for name in self.towers().values())
+        gifts = {
+            "a teacher": taught,
+            "descriptions": self.settings.get("DESCRIPTIONS_FILE") or self.settings.get("WORDNET"),
+        }
+        return [gift for gift, present in gifts.items() if present]
 
     def local_contrast(self) -> LocalContrast | None:
         """How to sample each step's classes."""
@@ -150,6 +163,10 @@ class Trainer:
         return self.build_optimizer()
 
     # What the loop calls
+
+    def prepare(self) -> None:
+        self.local_contrast()  # which checks its settings
+        self.model.prepare(build_backbone(self.cfg, self.teacher_name()))
 
     def inputs(self, steps: range) -> Iterator[Inputs]:
         model, plan, teacher = self.model, self.plan, self.teacher_name()
