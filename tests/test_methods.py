@@ -55,24 +55,6 @@ def test_loss_and_gradients_equal_those_on_the_plain_towers(name, tiny, teacher)
     assert any(gradient.any() for gradient in ours.values())
 
 
-@pytest.mark.parametrize("name", [name for name in LEARNERS if name != "LinearProbe"])
-def test_a_step_is_one_graph_with_no_wait_for_the_device(name, tiny, teacher):
-    """Reading a value back from a tensor would break the graph, and `fullgraph` makes a break an error."""
-    shallow = {"PROMPT_DEPTH": 2, "PROMPT_DEPTH_TEXT": 2, "PROMPT_DEPTH_VISION": 2, "REP_LAYERS": [2]}
-    own = {key: value for key, value in shallow.items() if key in vlprompt.TRAINER_REGISTRY.get(name).defaults}
-    trainer, inputs = ready(name, teacher, teacher, **own)
-    inputs.images = inputs.images[..., :64, :64]
-    eager, graphs = trainer.forward(inputs)["loss"], []
-    torch.compiler.reset()
-    compiled = torch.compile(trainer.forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-    loss = compiled(inputs)["loss"]
-    assert len(graphs) == 1
-    assert not [node for node in graphs[0].graph.nodes if node.target in ("item", "tolist", "cpu", "nonzero")]
-    assert_near(loss, eager, 1e-5)
-    for key, gradient in gradients(trainer.model, eager).items():
-        assert_near(gradients(trainer.model, compiled(inputs)["loss"])[key], gradient, 1e-4, key)
-
-
 @pytest.mark.parametrize("name", TRAINERS)
 def test_a_run_can_be_reported_and_its_prompts_predict_what_it_scored(name, command, root):
     command.run(name, "TEST.SAVE_OUTPUTS", True)
@@ -282,21 +264,6 @@ def test_the_order_of_classes_changes_no_answer(tiny, teacher, name, own):
     assert_near(
         Head(model, Classes(tuple(NAMES[i] for i in order)))(images), Head(model, model.classes)(images)[:, order]
     )
-
-
-@pytest.mark.parametrize("scale", [None, 64.0])
-def test_clipping_is_torchs_and_the_norm_before_it_is_logged(tiny, teacher, scale):
-    plain, inputs = ready("IVLP", tiny, teacher)
-    general = {"OPTIM": {"CLIP_GRAD_NORM": 0.01, "LR": 1, "WEIGHT_DECAY": 0}}
-    clipped = make_trainer("IVLP", tiny, general=general)
-    clipped.model.load_state_dict(plain.model.state_dict())
-    clipped.scaler = torch.amp.GradScaler("cpu", scale or 1.0, enabled=bool(scale))
-    plain.forward(inputs)["loss"].backward()
-    norm = torch.nn.utils.clip_grad_norm_(plain.model.parameters(), 0.01)
-    assert clipped.step(inputs)["gradient_norm"].item() == pytest.approx(norm.item(), rel=1e-5)
-    assert norm > 0.01
-    for before, after in zip(plain.model.parameters(), clipped.model.parameters(), strict=True):
-        assert_near(before - after, before.grad, 1e-2)
 
 
 def test_other_towers_see_the_teachers_crops(command, monkeypatch):

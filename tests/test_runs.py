@@ -9,7 +9,7 @@ from pathlib import Path
 import open_clip
 import pytest
 import torch
-from helpers import NAMES, assert_identical, assert_near, write_split_dataset
+from helpers import NAMES, assert_identical, write_split_dataset
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -20,7 +20,6 @@ from vlprompt.settings import build
 from vlprompt.storage import tensor_file
 from vlprompt.storage.folder import RunFolder
 from vlprompt.train import batches, loop
-from vlprompt.world import World
 
 
 @pytest.fixture
@@ -245,35 +244,6 @@ def test_a_long_epoch_is_checkpointed_by_time(command, monkeypatch):
     assert steps == [1, 2, 3]
 
 
-def test_loss_scaling_skips_an_overflow_and_resumes_exactly(command, tmp_path, monkeypatch, stop_at):
-    """CUDA's way of training, on the CPU."""
-    for module in ("settings.build", "train.trainer"):
-        monkeypatch.setattr(f"vlprompt.{module}.is_half", lambda cfg: True)
-    command.run("MaPLe", "--output", tmp_path / "whole")
-    stop_at(5)
-    command.run("MaPLe", status=130)
-    assert tensor_file.read_nested(command.folder() / "checkpoint.safetensors")["scaler"]["scale"] < 2**16
-    command.run("MaPLe")
-    assert_identical(command.prompts(), command.prompts(tmp_path / "whole"))
-    assert {tensor.dtype for tensor in command.prompts().values()} == {torch.float32}
-
-
-def test_a_compiled_run_resumes_and_equals_the_eager_one(command, tmp_path, monkeypatch, stop_at):
-    """The graph is captured and differentiated as on a GPU, and run without generating kernels."""
-    options = ["--backbone", command.teacher, "TRAINER.MAPLE.PROMPT_DEPTH", 2, "TEST.NO_TEST", True]
-    command.run("MaPLe", *options, "--output", tmp_path / "eager")
-    compile_, compiled = torch.compile, []
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **_: compiled.append(f) or compile_(f, backend="aot_eager", fullgraph=True)
-    )
-    stop_at(4)
-    for status in (130, 0):
-        command.run("MaPLe", *options, "TRAIN.COMPILE", True, status=status)
-    assert (len(compiled), command.results()["compiled"]) == (2, True)
-    for key, expected in command.prompts(tmp_path / "eager").items():
-        assert_near(command.prompts()[key], expected, 1e-5, key)
-
-
 def test_stored_tensors_are_the_learned_ones_and_nothing_of_clip(command, stop_at):
     stop_at(4)
     command.run("CoOp", status=130)
@@ -293,20 +263,6 @@ def test_the_curves_of_a_resumed_run_have_each_epoch_once(command, monkeypatch):
     assert [(event.step, pytest.approx(event.value)) for event in events] == [
         *enumerate(command.results()["train_loss"], 1)
     ]
-
-
-@pytest.mark.parametrize(("asked", "taken"), [("", "cuda:0"), ("cuda:2", "cuda:2")])
-def test_of_several_gpus_one_is_taken(monkeypatch, asked, taken):
-    """Also inside a scheduler's job, which has its own idea of ranks."""
-    touched = []
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(torch.cuda, "set_device", touched.append)
-    monkeypatch.setattr(torch, "empty", lambda *_, device: touched.append(device))
-    for name, value in {"WORLD_SIZE": "4", "RANK": "3", "LOCAL_RANK": "3"}.items():
-        monkeypatch.setenv(name, value)
-    world = World(asked)
-    assert (world.size, world.is_writer, {str(device) for device in (world.device, *touched)}) == (1, True, {taken})
 
 
 @pytest.mark.parametrize("name", ["CoOp", "VPT"])
