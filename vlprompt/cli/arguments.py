@@ -11,6 +11,7 @@ from vlprompt.errors import UserError
 Argument = tuple[tuple[str, ...], dict[str, Any]]
 Action = Callable[[argparse.Namespace], int | None]
 
+LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json")
 COMMANDS: dict[str, tuple[Action, tuple[Argument, ...]]] = {}
 
 
@@ -59,21 +60,42 @@ DEVICE = arg("--device", default="", help="default: a GPU if there is one")
 FILE = arg("-o", "--output", type=Path, required=True, metavar="FILE")
 FORCE = flag("--force", "replace FILE if it exists")
 CLASSES = arg("--classes", nargs="+", metavar="NAME", help="names, apart or with commas; or a file with one a line")
-NAMES = arg("--names", metavar="FILE", help="a CSV file of: label, the name that CLIP should read")
+NAMES = arg("--names", metavar="FILE", help="a CSV or JSON file of: label, the name that CLIP should read")
+SOURCE_FLAGS = (
+    arg("--path-column", metavar="HEADING", help="your table's column of image files"),
+    arg("--label-column", metavar="HEADING", help="your table's column of labels"),
+    arg("--split-column", metavar="HEADING", help="your table's column of train, val and test"),
+    arg("--images", dest="image_folder", metavar="FOLDER", help="the folder that your table's paths count from"),
+)
 
 
-def class_names(given: list[str] | None, rename_file: str | None = None) -> list[str] | dict[str, str] | None:
-    """From --classes and --names: the labels, with their readable names if there are any."""
-    from vlprompt.data.tables import read_class_list, read_renames
+def source_settings(args: argparse.Namespace) -> dict[str, str]:
+    """The settings for those of SOURCE_FLAGS that were given."""
+    settings = {
+        "DATASET.PATH_COLUMN": args.path_column,
+        "DATASET.LABEL_COLUMN": args.label_column,
+        "DATASET.SPLIT_COLUMN": args.split_column,
+        "DATASET.IMAGE_FOLDER": args.image_folder and str(Path(args.image_folder).expanduser().absolute()),
+    }
+    return {key: value for key, value in settings.items() if value}
+
+
+def class_names(
+    given: list[str] | None, rename_file: str | None = None, least: int = 1
+) -> list[str] | dict[str, str] | None:
+    """From --classes and --names: `least` labels or more, with their readable names if there are any."""
+    from vlprompt.data.tables import loosely, read_class_list, read_renames
 
     if not given:
         if rename_file:
             raise UserError("--names goes with --classes. A prompt file already holds its own classes' names.")
         return None
     labels = given
-    if len(given) == 1 and (os.path.isfile(given[0]) or given[0].lower().endswith((".txt", ".csv"))):  # noqa: PTH113
-        labels = read_class_list(Path(given[0]))
+    if len(given) == 1 and (os.path.isfile(given[0]) or given[0].lower().endswith(LIST_SUFFIXES)):  # noqa: PTH113
+        labels, least = read_class_list(Path(given[0]).expanduser()), 2
     elif len(given) == 1:
         labels = [name.strip() for name in given[0].split(",") if name.strip()]
+    if len(set(map(loosely, labels))) < least:
+        raise UserError(f"--classes needs at least {least} classes, and {' '.join(given)!r} gives {labels}.")
     renames = read_renames(Path(rename_file), labels) if rename_file else {}
     return {label: renames.get(label, label) for label in labels} if renames else labels

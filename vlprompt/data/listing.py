@@ -22,6 +22,9 @@ IMAGE_SUFFIXES = (
     ".ppm",
     ".pgm",
     ".avif",
+    ".heic",
+    ".heif",
+    ".hif",
 )
 SETTLING_NS = 3 * 10**9  # a folder this fresh can change again within one tick of its clock
 
