@@ -98,6 +98,16 @@ def test_hugging_faces_and_roboflows_folders(name, text, capsys):
     assert read("d/test") == cats_and_dogs("d/{folder}/{name}.jpg", train="test")
 
 
+def test_a_stray_cell_among_roboflows_marks():
+    make("d/a.jpg d/b.jpg", {"d/_classes.csv": "filename,cat,dog\na.jpg,1,0\nb.jpg,0,?"})
+    with pytest.raises(UserError, match="line 3, column dog"):
+        read("d")
+
+
+def test_a_flag_that_is_the_only_other_column_is_the_label():
+    assert read_table("path,is_valid\na.jpg,0\nb.jpg,1") == ["train 0 a.jpg", "train 1 b.jpg"]
+
+
 def test_metadata_above_the_split_folders():
     rows = "file_name,label\ntrain/a.jpg,cat\ntrain/b.jpg,dog\ntest/a.jpg,cat\ntest/b.jpg,dog"
     make("d/train/a.jpg d/train/b.jpg d/test/a.jpg d/test/b.jpg", {"d/metadata.csv": rows})
@@ -231,6 +241,7 @@ def test_tables_as_spreadsheets_save_them(form, separator, encoding):
         ("path,label,name\na.jpg,0,cat\nb.jpg,1,dog", "t.csv: label."),
         ("name,label,fold\na.jpg,cat,0\nb.jpg,dog,1", "t.csv: fold."),
         ("image,mask,label,dataset\na.jpg,x.png,cat,mine\nb.jpg,y.png,dog,web", "t.csv: mask, dataset."),
+        ("Image,list\nBild,Tier\na.jpg,cat\nb.jpg,dog", "lines 1, 2 of"),
         ("image_id,cat,dog\na,1.0,0.0\nb,0.0,1.0", ""),
     ],
 )
@@ -280,6 +291,8 @@ def test_which_labels_are_one_class(labels, classes):
         ("path,label\na.jpg,cat\nb.jpg,#N/A\nc.jpg,NA", "line 3: #N/A marks a missing.*line 4: NA marks"),
         ("path,label,split\na.jpg,cat,train\nb.jpg,dog,later", "line 3: the split must be"),
         ("path,label,split\na.jpg,cat,train\nb.jpg,dog,test", "no training images of dog"),
+        ("path,split\na.jpg,train\nb.jpg,test", "no column of labels"),
+        ("path,label,notes\na.jpg,,dark\nb.jpg,,blurred", "no column of labels"),
         ("", "names no image"),
     ],
 )
@@ -348,6 +361,7 @@ def test_names_that_look_like_a_heading_or_like_columns(names):
         ("c.csv", "animal,legs\ncat,4\nhen,2", "several columns"),
         ("c.csv", "id,name\n0,dog, big\n1,cat", "line 2 has more cells"),
         ("c.csv", "id,name\n0,\n1,cat", "a row with no name"),
+        ("c.csv", "id,name\n", "names no class"),
         ("c.txt", "cat\nCat", "at least 2"),
         ("c.json", '{"0": "cat"}', "list of names"),
         ("other.json", "", "no file c.json"),

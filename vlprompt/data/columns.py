@@ -28,7 +28,8 @@ SPLIT_NAMES = {
 PATH_HEADERS = {"path", "paths", "filepath", "filepaths", "imagepath", "file", "filename", "image", "imagename", "img"}
 ID_HEADERS = {"id", "imageid", "idcode"}
 TARGET_HEADERS = {"target", "species", "breed", "diagnosis"}  # Kaggle's, for a table with no other heading of labels
-SPLIT_HEADERS = {"split", "set", "subset", "dataset", "partition"}
+SPLIT_HEADERS = {"split", "set", "subset"}
+LOOSE_SPLIT_HEADERS = {"dataset", "partition"}  # these and the flags may also head labels or notes
 FLAG_HEADERS = {"isvalid": ("train", "val"), "istest": ("train", "test"), "istrain": ("test", "train")}  # no, yes
 TRUTH = {"0": 0, "0.0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
 TITLE_ROWS = 20
@@ -67,9 +68,11 @@ class Table:
 
     def splits(self, name: str) -> list[str] | None:
         """Each row's split, or "" where its cell is none; None if no column holds splits."""
-        known = self._headed(SPLIT_HEADERS | set(FLAG_HEADERS))
-        columns = self._headed({"split"}) or [i for i in known if 2 * filled(self._splits_in(i)) >= len(self.lines)]
-        if not name and (not columns or len(self.unused) == 1):
+        known = self._headed(SPLIT_HEADERS)
+        if len(self.unused) > 1:
+            known += self._headed({*LOOSE_SPLIT_HEADERS, *FLAG_HEADERS})
+        columns = [i for i in known if 2 * filled(self._splits_in(i)) > len(self.lines)][:1] or self._headed({"split"})
+        if not name and not columns:
             return None
         column = self._one(columns, name, "split")
         splits = self._splits_in(column)
@@ -83,12 +86,15 @@ class Table:
         """
         known = self._headed(LABEL_HEADERS) or self._headed(NAME_HEADERS) or self._headed(TARGET_HEADERS)
         is_roboflows = self.path.name == "_classes.csv"
-        if not name and (is_roboflows or (not known and len(self.unused) > 1)) and self._is_one_hot():
+        stray = self._first_stray_cell()
+        if not name and stray and is_roboflows and not known:
+            raise UserError(f"{self.path}, {stray}: each class needs a heading, and 0 or 1 in every row.")
+        if not name and not stray and (is_roboflows or (not known and len(self.unused) > 1)):
             marks = {self.heading[i]: self.unused.pop(i) for i in list(self.unused)}
             return [_text([c for c in marks if TRUTH.get(marks[c][row].lower())]) for row in range(len(self.lines))]
         if known:
             known = self._in_words(known)
-        elif not needs_heading:
+        elif not needs_heading and not headed(self.heading, LABEL_HEADERS):
             known = [i for i, cells in self.unused.items() if not all(map(_names_image, cells))]
             known = [i for i in known if i not in self._headed(ID_HEADERS | {"", "index"})] or known
         if not self.unused or (not known and not name):
@@ -122,11 +128,13 @@ class Table:
             meanings = {word: answers[truth] for word, truth in TRUTH.items()}
         return [meanings.get(cell.lower(), "") for cell in self.unused[column]]
 
-    def _is_one_hot(self) -> bool:
-        return all(
-            cell_at(self.heading, i) and all(cell.lower() in TRUTH for cell in cells if cell)
-            for i, cells in self.unused.items()
-        )
+    def _first_stray_cell(self) -> str:
+        """Where the unused columns are not classes marked with 0 and 1; "" if they are throughout."""
+        for i, cells in self.unused.items():
+            for line, cell in zip(self.lines, cells, strict=True):
+                if cell and not (cell_at(self.heading, i) and cell.lower() in TRUTH):
+                    return f"line {line}, column {self.title(i)}"
+        return ""
 
     def _in_words(self, columns: list[int]) -> list[int]:
         """Where one column numbers the classes and another names the same classes, the one that names them."""
@@ -142,15 +150,16 @@ def _names_image(cell: str) -> bool:
 
 
 def _csv_rows(path: Path, named: list[str], say: Callable[[str], None]) -> tuple[list[str], list[Row]]:
-    """The heading is the row above the first image that has the most known words, or else the one just above it."""
+    """The heading, if there is one, and the rows of data."""
     rows = list(read_rows(path))
     words = PATH_HEADERS | ID_HEADERS | LABEL_HEADERS | TARGET_HEADERS | {header_word(name) for name in named if name}
     first = next((i for i, (_, cells) in enumerate(rows) if any(map(_names_image, cells))), None)
-    if first is None:
-        above = list(range(min(len(rows), TITLE_ROWS)))
-    else:
-        above = [i for i in reversed(range(first)) if filled(rows[i][1]) > 1]
-    at = max(above, key=lambda i: (filled(rows[i][1]) > 1, len(headed(rows[i][1], words))), default=None)
+    above = [i for i, (_, cells) in enumerate(rows[: TITLE_ROWS if first is None else first]) if filled(cells) > 1]
+    known = {i: len(headed(rows[i][1], words)) for i in above}
+    if first is None:  # the rows hold ids, so only its words mark the heading
+        at = max(above, key=lambda i: known[i], default=0 if rows else None)
+    else:  # the row just above the first image, unless one further up is plainly the heading
+        at = max(above, key=lambda i: (known[i] > 1, i), default=None)
     start, heading = (first or 0, []) if at is None else (at, rows[at][1])
     is_known = bool(headed(heading, words | NAME_HEADERS))
     data, skipped = [], []

@@ -101,7 +101,7 @@ def read_class_list(path: Path) -> list[str]:
 
 def _listed_classes(path: Path) -> list[str]:
     rows = [row for row in _class_rows(path) if not row[1][0].startswith("# ")]
-    if len(rows) == 1:
+    if len(rows) == 1 and not set(map(header_word, rows[0][1])) <= {*LIST_HEADERS, "id", ""}:
         return [cell for cell in rows[0][1] if cell]
     at = next((i for i, (_, cells) in enumerate(rows[:4]) if LIST_HEADERS & set(map(header_word, cells))), None)
     if at is None:
