@@ -122,8 +122,9 @@ def _folders_decide(source: Path, entries: list[Entry], tables: list[Path], spli
         return False
     try:
         listed = _read_tables(tables, splits, NO_OPTIONS, lambda line: None)
-    except UserError:
-        return True  # a table of captions, say
+    except UserError as error:  # a table of captions, say
+        note(str(error))
+        return True
     folders = {entry.path: entry.label.casefold() for entry in entries}
     pairs = {(folders[entry.path], entry.label.casefold()) for entry in listed if entry.path in folders}
     if len(pairs) == len({folder for folder, _ in pairs}) == len({label for _, label in pairs}):
