@@ -31,7 +31,7 @@ class OwnImages(DatasetBase):
             raise UserError("Give the path of your folder or CSV file as the dataset, or set DATASET.SOURCE.")
         source = Path(os.path.abspath(self.cfg.DATASET.SOURCE))  # noqa: PTH100  (links stay as they are)
         self.directory = source if source.is_dir() else source.parent
-        options = SourceOptions(*(self.cfg.DATASET.get(field.upper(), "") for field in SourceOptions._fields))
+        options = SourceOptions(*(self.cfg.DATASET[field.upper()] for field in SourceOptions._fields))
         return read_source(source, options, training=training)
 
     def read(self) -> Splits:

@@ -1,7 +1,5 @@
 """fit and predict, on folders and files as people really have them."""
 
-import csv
-import io
 import json
 import unicodedata
 from pathlib import Path
@@ -14,14 +12,11 @@ from PIL import Image
 
 import vlprompt
 from vlprompt import UserError
-from vlprompt.data.own import read_source
-from vlprompt.data.tables import read_class_list, read_renames
 from vlprompt.runs.run import Run
 from vlprompt.tools.fitting import Score
 from vlprompt.train.trainer import Trainer
 
 QUICK = {"OPTIM.MAX_EPOCH": 3, "DEVICE": "cpu"}
-ROWS = [("café/a b.jpg", "café"), ("café/1.jpg", "café"), ("dog/1.jpg", "dog, big")]
 
 
 def predictions(done):
@@ -61,13 +56,13 @@ def test_a_real_folder(command, tiny):
         "__MACOSX/chat é/._0.jpg",
         "rare/._ONE.JPG",
         "rare/Thumbs.db",
-        "rare/raw.HEIC",
+        "rare/raw.CR3",
         "empty/notes.txt",
     ):
         vlprompt.files.write(Path("my photos", junk), "junk")
     done = command("fit", "my photos", "-o", "p.safetensors", "--backbone", tiny, "OPTIM.MAX_EPOCH", 3)
     assert "11 images of 3 classes" in done.out
-    assert "raw.HEIC" in done.err
+    assert "raw.CR3" in done.err
     assert all(name in done.out for name in ("ZeroshotCLIP", "CoOp", "LinearProbe", "95% interval"))
     assert vlprompt.load("p.safetensors").labels == ["café", "chat é", "rare"]
     assert "exists" in command.refused("fit", "my photos", "-o", "p.safetensors")
@@ -93,78 +88,6 @@ def test_fit_picks_on_held_out_images_and_refits_on_all_but_test(tiny, monkeypat
 
 def test_wilsons_interval():
     assert Score(8, 10).interval == pytest.approx((49.02, 94.33), abs=0.01)
-
-
-TABLES = {
-    "clean": "path,label\n{}",
-    "no heading": "{}",
-    "title and empty rows": "My images, 2026\n\nFile Name,Class\n,\n{}\n\n,\n",
-}
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("separator", ",;\t")
-@pytest.mark.parametrize("form", TABLES)
-def test_tables_as_spreadsheets_save_them(form, separator, encoding):
-    csv.writer(body := io.StringIO(), delimiter=separator).writerows((p.replace("/", "\\"), f" {c}") for p, c in ROWS)
-    Path("t.csv").write_text(TABLES[form].replace(",", separator).format(body.getvalue()), encoding, newline="")
-    for path, _ in ROWS:
-        write_image(Path(path))
-    assert [(item.impath, item.classname) for item in read_source(Path("t.csv")).train] == sorted(ROWS)
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("a.jpg,cat,3\nb.jpg,dog,4", "Head exactly one"),
-        ("path,label\na.jpg,cat\nb.jpg,", "line 3 needs both"),
-        ("path,label\na.jpg,cat\nb.jpg,dog, big", "line 3 has more cells"),
-        ("path,label\na.jpg,cat\nc.jpg,dog", "line 3: there is no image c.jpg"),
-        ("path,label\na.jpg,cat\nb.jpg,dog\na.jpg,dog", "twice"),
-        ("path,label\na.jpg,Cat\nb.jpg,cat", "at least 2"),
-        ("path,label,split\na.jpg,cat,train\nb.jpg,dog,test", "no training images of dog"),
-        ("", "names no image"),
-    ],
-)
-def test_ambiguous_tables_are_refused(text, cause):
-    write_image(Path("a.jpg")), write_image(Path("b.jpg"))
-    Path("t.csv").write_text(text)
-    with pytest.raises(UserError, match=cause):
-        read_source(Path("t.csv"))
-
-
-@pytest.mark.parametrize(
-    "text", ["café\ndog, big", 'Class\r\n café \r\n\r\n"dog, big"\r\n', "My list;\n;\nlabel;\ncafé;\ndog, big;\n"]
-)
-def test_class_lists(text):
-    Path("classes.txt").write_text(text, "utf-16")
-    assert read_class_list(Path("classes.txt")) == ["café", "dog, big"]
-
-
-def test_a_class_list_with_columns_or_a_doubtful_heading():
-    Path("classes.csv").write_text("id,class name\n0,cat\n1,dog\n")
-    assert read_class_list(Path("classes.csv")) == ["cat", "dog"]
-    Path("classes.csv").write_text("bottle\nlabel\ncap\n")
-    with pytest.raises(UserError, match="is 'label' a class or a heading"):
-        read_class_list(Path("classes.csv"))
-    Path("classes.csv").write_text("class\nbottle\nlabel\n")
-    assert read_class_list(Path("classes.csv")) == ["bottle", "label"]
-
-
-def test_a_cell_with_a_line_break_is_not_taken_for_two_classes():
-    Path("classes.csv").write_text('class\n"sea\nhorse"\n12" record\n')
-    with pytest.raises(UserError, match="line 2: a quote is not closed"):
-        read_class_list(Path("classes.csv"))
-
-
-def test_renames():
-    Path("n.csv").write_text("Names\nLabel;Name\nng_03;a scratch\n\n")
-    assert read_renames(Path("n.csv"), ["NG_03", "OK"]) == {"NG_03": "a scratch"}
-    Path("n.csv").write_text("note,name,label\nrare,a scratch,NG_03\n")
-    assert read_renames(Path("n.csv"), ["NG_03", "OK"]) == {"NG_03": "a scratch"}
-    Path("n.csv").write_text("NG_3,a scratch\nOK,fine\n")
-    with pytest.raises(UserError, match="line 1: there is no class 'NG_3'"):
-        read_renames(Path("n.csv"), ["NG_03", "OK"])
 
 
 def test_clip_reads_the_names_and_users_get_their_labels(fitted, command):

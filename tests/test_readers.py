@@ -7,12 +7,14 @@ import json
 import unicodedata
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import write_image
 from yacs.config import CfgNode
 
 from vlprompt import UserError
 from vlprompt.cli.arguments import SOURCE_FLAGS, class_names, source_settings
+from vlprompt.data.decoding import as_seen, check_readable, opened
 from vlprompt.data.image_files import expand
 from vlprompt.data.manifests import SourceOptions
 from vlprompt.data.own import read_source
@@ -20,6 +22,7 @@ from vlprompt.data.tables import note, read_class_list, read_renames
 from vlprompt.datasets.own_images import OwnImages
 
 ROWS = [("café/a b.jpg", "café"), ("café/1.jpg", "café"), ("dog/1.jpg", "dog, big")]
+HEIC = Path(__file__).parent / "fixtures/turned.heic"  # white with a dark top left corner, stored on its side
 PETS = "file_name,label\na.jpg,cat\nb.jpg,dog\n"
 
 
@@ -208,6 +211,26 @@ def test_paths_and_globs_to_label(capsys):
     found = expand(["p/*.HEIC", "[x]", "scan", "p/*.CR3", "gone.jpg"], faults.append)
     assert list(map(str, found)) == ["p/a.HEIC", "[x]/e.jpg", "scan"]
     assert faults == ["There are no images at p/*.CR3.", "There are no images at gone.jpg."]
+
+
+def test_heic_is_read_upright():
+    expected = np.full((40, 60, 3), 255)
+    expected[:20, :20] = 90
+    with opened(str(HEIC)) as image:
+        assert np.abs(np.asarray(as_seen(image)) - expected).max() <= 2
+
+
+def test_all_unreadable_images_are_named_at_once():
+    good = [str(write_image(Path("good.jpg"), size=(200, 200))), str(HEIC)]
+    check_readable(good)
+    make("empty.jpg", {"page.jpg": "<html>"})
+    Path("cut.jpg").write_bytes(Path("good.jpg").read_bytes()[:-2000])
+    Path("cut.heic").write_bytes(HEIC.read_bytes()[:-50])
+    write_image(Path("thin.png"), size=(1, 600))
+    bad = ["empty.jpg", "page.jpg", "cut.jpg", "cut.heic", "thin.png", "gone.jpg"]
+    with pytest.raises(UserError, match="Cannot read 6 of") as caught:
+        check_readable([*bad[:3], *good, *bad[3:]])
+    assert [name for name in [*good, *bad] if name in str(caught.value)] == bad
 
 
 TABLES = {
