@@ -1,4 +1,5 @@
-# IVLP. Published for base-to-new (arXiv 2307.06948); its use for few-shot and transfer is ours.
+# IVLP. Published for base-to-new by the PromptSRC repository (arXiv 2307.06948); its use for few-shot and transfer
+# is ours. The MaPLe repository's IVLP is another recipe: 2 + 2 tokens, depth 12, rate 0.0035 and 5 epochs.
 # bash scripts/ivlp/base2new.sh DATASET SEED
 
 DATALOADER:

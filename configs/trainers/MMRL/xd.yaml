@@ -16,4 +16,4 @@ DATALOADER:
 
 TRAINER:
   MMRL:
-    REG_WEIGHT: 0.5
+    REG_WEIGHT: 0.2  # the official script's, which wins over its value for ImageNet

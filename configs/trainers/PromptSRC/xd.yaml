@@ -1,4 +1,5 @@
-# PromptSRC, transfer from ImageNet. All values are published (arXiv 2307.06948).
+# PromptSRC, transfer from ImageNet. All values are published (arXiv 2307.06948): they are those of the official
+# 20-epoch file. The official training script names a 5-epoch file, which its repository lacks.
 # bash scripts/promptsrc/xd.sh SEED
 
 DATALOADER:

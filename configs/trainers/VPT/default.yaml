@@ -1,5 +1,5 @@
-# Deep VPT. Published for base-to-new by the MaPLe repository, whose paper says 4 tokens (arXiv 2210.03117).
-# Its use for few-shot and transfer is ours.
+# Deep VPT. Published for base-to-new and transfer by the MaPLe repository, whose paper says 4 tokens
+# (arXiv 2210.03117). Its use for few-shot, and the variant, are ours.
 # bash scripts/vpt/base2new.sh DATASET SEED
 
 DATALOADER:
