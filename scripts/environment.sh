@@ -1,10 +1,39 @@
 # Sourced by the other scripts. `use_environment [EXTRAS]` sets PYTHON to an interpreter that has vlprompt:
 # the active one if it does, and otherwise that of .venv in the checkout, which it creates.
 
-CHECKOUT="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
+CHECKOUT="$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)"
 
 # -I keeps the current folder off the path, where the checkout would pass for an installed package.
 has_modules() { "$1" -I -c 'import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))' "${@:2}" 2>/dev/null; }
+
+# A lock is a folder, since mkdir is atomic on file systems that have no flock. Its holder keeps touching a file in it,
+# so a lock left by a killed run, on any machine, is known by its age.
+lock() {
+    local abandoned waiting=
+    mkdir -p "$(dirname "$1")"
+    until mkdir "$1" 2>/dev/null; do
+        [ -w "$(dirname "$1")" ] || { echo "Cannot write to $(dirname "$1"). Activate an environment that has vlprompt." >&2; exit 2; }
+        [ -n "$waiting" ] || echo "Waiting for another run to install vlprompt ($1)" >&2
+        waiting=1
+        abandoned="$(find "$1" -empty -mmin +2 2>/dev/null)" || true
+        # Only one of the waiting runs can remove the holder's file, and only that one removes the folder.
+        if [ -n "$abandoned" ] && rm -d "$abandoned" 2>/dev/null && [ "$abandoned" != "$1" ]; then
+            rmdir "$1"
+        fi
+        sleep 1
+    done
+    HOLDER="$1/$HOSTNAME-$$"
+    trap unlock EXIT
+    touch "$HOLDER"
+    while kill -0 $$ && touch -c "$HOLDER" && sleep 10; do :; done >/dev/null 2>&1 &
+    HEARTBEAT=$!
+}
+
+unlock() {
+    trap - EXIT
+    kill "${HEARTBEAT:-}" 2>/dev/null && wait "$HEARTBEAT" 2>/dev/null || true
+    if rm "$HOLDER" 2>/dev/null; then rmdir "$(dirname "$HOLDER")"; fi
+}
 
 use_environment() {
     local extra="${1:-}"
@@ -16,10 +45,14 @@ use_environment() {
     # The stamp is written last, so an install that was cut short, or has new requirements, is done again.
     stamp="$venv/installed-${extra:-base}-$(echo "$CHECKOUT" | cat - "$CHECKOUT/pyproject.toml" | cksum | cut -d' ' -f1)"
     if [ ! -e "$stamp" ]; then
-        echo "Installing vlprompt in $venv" >&2
-        "$(command -v python3 || echo "$PYTHON")" -m venv "$venv"
-        "$venv/bin/python" -m pip install --quiet --editable "$CHECKOUT${extra:+[$extra]}" >&2
-        touch "$stamp"
+        lock "$venv/installing"
+        if [ ! -e "$stamp" ]; then  # the run that held the lock may have done it
+            echo "Installing vlprompt in $venv" >&2
+            "$(command -v python3 || echo "$PYTHON")" -m venv "$venv"
+            "$venv/bin/python" -m pip install --quiet --editable "$CHECKOUT${extra:+[$extra]}" >&2
+            touch "$stamp"
+        fi
+        unlock
     fi
     PYTHON="$venv/bin/python"
 }

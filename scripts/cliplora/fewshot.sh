@@ -1,3 +1,3 @@
 #!/usr/bin/env bash
 # bash scripts/cliplora/fewshot.sh DATASET SHOTS [SEED] [KEY VALUE ...]
-exec bash "$(dirname "${BASH_SOURCE[0]}")/../run.sh" CLIPLoRA fewshot "$@"
+exec bash "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../run.sh" CLIPLoRA fewshot "$@"

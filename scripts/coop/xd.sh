@@ -1,3 +1,3 @@
 #!/usr/bin/env bash
 # bash scripts/coop/xd.sh SEED [KEY VALUE ...]
-exec bash "$(dirname "${BASH_SOURCE[0]}")/../run.sh" CoOp xd "$@"
+exec bash "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../run.sh" CoOp xd "$@"

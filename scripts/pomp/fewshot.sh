@@ -1,3 +1,3 @@
 #!/usr/bin/env bash
 # bash scripts/pomp/fewshot.sh DATASET SHOTS [SEED] [KEY VALUE ...]
-exec bash "$(dirname "${BASH_SOURCE[0]}")/../run.sh" POMP fewshot "$@"
+exec bash "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../run.sh" POMP fewshot "$@"

@@ -1,3 +1,3 @@
 #!/usr/bin/env bash
 # bash scripts/pomp/pretrain.sh DATASET SEED [KEY VALUE ...]
-exec bash "$(dirname "${BASH_SOURCE[0]}")/../run.sh" POMP pretrain "$@"
+exec bash "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../run.sh" POMP pretrain "$@"

@@ -1,3 +1,3 @@
 #!/usr/bin/env bash
 # bash scripts/rpp/pretrain.sh DATASET SEED [KEY VALUE ...]
-exec bash "$(dirname "${BASH_SOURCE[0]}")/../run.sh" RPP pretrain "$@"
+exec bash "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../run.sh" RPP pretrain "$@"

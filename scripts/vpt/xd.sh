@@ -1,3 +1,3 @@
 #!/usr/bin/env bash
 # bash scripts/vpt/xd.sh SEED [KEY VALUE ...]
-exec bash "$(dirname "${BASH_SOURCE[0]}")/../run.sh" VPT xd "$@"
+exec bash "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../run.sh" VPT xd "$@"
