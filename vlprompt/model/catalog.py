@@ -8,14 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import open_clip
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 from open_clip.constants import HF_SAFE_WEIGHTS_NAME
-from open_clip.pretrained import download_pretrained, download_pretrained_from_hf
+from open_clip.pretrained import download_pretrained
 from open_clip.tokenizer import HFTokenizer
 
 from vlprompt.errors import UserError, one_line, suggest
+from vlprompt.model.weight_files import check_weights, choose_weights, for_transformers, not_transformers
 
 CONFIG_FILE = "open_clip_config.json"
+OPENAI_ON_HUB = "openai/clip-"  # all in the format of transformers
 TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "vocab.*", "merges.txt", "*.model"]
 
 
@@ -97,20 +105,51 @@ def _built_in(head: str, tag: str) -> Entry:
     architectures = {known.lower(): known for known in open_clip.list_models()}
     architecture = architectures.get(head.lower().replace("/", "-").replace("@336px", "-336"))
     if architecture is None:
-        raise UserError(f"open_clip has no backbone {head!r}.{suggest(head, architectures.values())}")
+        _advise_on_unprefixed(head)
+        advice = (
+            suggest(head, architectures.values())
+            or " A hub repository is written hf-hub:NAME, and a folder local-dir:PATH."
+        )
+        raise UserError(f"open_clip has no backbone {head!r}.{advice}")
     tags = open_clip.list_pretrained_tags_by_model(architecture)
     tag = tag or ("openai" if "openai" in tags else tags[0] if len(tags) == 1 else "")
     if source := tag and open_clip.get_pretrained_cfg(architecture, tag):
         return Entry(f"{architecture}:{tag}", architecture, source)
-    if Path(tag).is_file():
-        return Entry(f"{architecture}:{Path(tag).resolve()}", architecture, {"file": tag})
+    file = Path(tag).expanduser()
+    if file.is_file():
+        check_weights(file)
+        return Entry(f"{architecture}:{file.resolve()}", architecture, {"file": str(file)})
+    _advise_on_unprefixed(tag)
     raise UserError(f"Write the backbone as {architecture}:FILE or {architecture}:TAG, with one of: {', '.join(tags)}.")
 
 
+def _advise_on_unprefixed(name: str) -> None:
+    """Raises UserError if `name` is a path or one of OpenAI's repositories, given with no architecture or scheme."""
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        _in_folder(name)
+        raise UserError(f"{name} is a folder. Write the backbone as local-dir:{name}.")
+    if path.is_file():
+        check_weights(path)
+        raise UserError(f"{name} is a file. Write the backbone with its architecture, as in ViT-B-16:{name}.")
+    if name.lower().startswith(OPENAI_ON_HUB):
+        raise for_transformers(name)
+
+
 def _on_hub(repository: str) -> Entry:
+    if repository.lower().startswith(OPENAI_ON_HUB):
+        raise for_transformers(repository)
     try:
         config = try_to_load_from_cache(repository, CONFIG_FILE)
-        config = config if isinstance(config, str) else download_pretrained_from_hf(repository, CONFIG_FILE)
+        config = config if isinstance(config, str) else hf_hub_download(repository, CONFIG_FILE)
+    except LocalEntryNotFoundError as error:  # the hub gave no answer
+        raise _unavailable(f"hf-hub:{repository}", error) from None
+    except EntryNotFoundError:
+        raise UserError(f"hf-hub:{repository} has no {CONFIG_FILE}. {not_transformers(repository)}") from None
+    except (RepositoryNotFoundError, HFValidationError):
+        raise UserError(
+            f"The hub has no repository {repository!r} that you can read. Check its name, or run `hf auth login`."
+        ) from None
     except Exception as error:
         raise _unavailable(f"hf-hub:{repository}", error) from None
     return Entry(f"hf-hub:{repository}", f"local-dir:{Path(config).parent}", {"hf_hub": f"{repository}/"})
@@ -118,10 +157,14 @@ def _on_hub(repository: str) -> Entry:
 
 def _in_folder(path: str) -> Entry:
     folder = Path(path).expanduser().resolve()
-    weights = [file for suffix in ("safetensors", "bin", "pt", "pth") for file in sorted(folder.glob(f"*.{suffix}"))]
+    weights = choose_weights(folder)
+    if not (folder / CONFIG_FILE).is_file() and (folder / "config.json").is_file():
+        raise UserError(f"{folder} has config.json and no {CONFIG_FILE}. {not_transformers(path)}")
+    if weights:
+        check_weights(weights)
     if not weights or not (folder / CONFIG_FILE).is_file():
         raise UserError(f"The backbone's folder {folder} must hold {CONFIG_FILE} and a file of weights.")
-    return Entry(f"local-dir:{folder}", f"local-dir:{folder}", {"file": str(weights[0])})
+    return Entry(f"local-dir:{folder}", f"local-dir:{folder}", {"file": str(weights)})
 
 
 def _unavailable(name: str, error: Exception) -> UserError:
