@@ -24,7 +24,7 @@ class Caltech101(SplitFileDataset):
                 ),
                 mirror("caltech-101"),
             ),
-            marker="accordion",
+            marker="Faces",  # the archive's annotations have most of the other classes' folders too
         ),
         split_file(
             split,

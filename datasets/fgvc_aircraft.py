@@ -7,6 +7,7 @@ from vlprompt.errors import UserError
 from vlprompt.registry import DATASET_REGISTRY
 
 URL = "https://www.robots.ox.ac.uk/~vgg/data/fgvc-aircraft/archives/fgvc-aircraft-2013b.tar.gz"
+CHECKSUM = "sha256:e4e323d410e29f0370c81eabdcbb0e2b813acea1de22891b70b58ff41bfc9834"
 
 
 @DATASET_REGISTRY.register()
@@ -18,7 +19,7 @@ class FGVCAircraft(DatasetBase):
     photos = False
 
     gigabytes = 2.8
-    parts = (Part("", (Source(URL), mirror("fgvc_aircraft")), marker="variants.txt"),)
+    parts = (Part("", (Source(URL, CHECKSUM), mirror("fgvc_aircraft")), marker="variants.txt"),)
 
     def layout(self) -> str:
         return f"{super().layout()}, with variants.txt and images_variant_{{train,val,test}}.txt beside that folder"

@@ -12,7 +12,7 @@ class UCF101(SplitFileDataset):
     split = "split_zhou_UCF101.json"
     template = "a photo of a person doing {}."
 
-    gigabytes = 0.2
+    gigabytes = 0.14
     parts = (
         Part(
             images,

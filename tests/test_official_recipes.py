@@ -6,8 +6,9 @@ import pytest
 import torch
 from helpers import CHECKOUT, NAMES, inputs_for, make_trainer, perturb
 
-from vlprompt import TRAINER_REGISTRY, config
-from vlprompt.experiments.planning import Grid
+from vlprompt import TRAINER_REGISTRY
+from vlprompt.runs.grid import Grid
+from vlprompt.settings import schema
 
 COMMON = {
     "MODEL.BACKBONE.NAME": "ViT-B/16",
@@ -88,7 +89,7 @@ def test_the_shipped_recipe_is_the_official_one(row):
     expected |= {key if "." in key else f"TRAINER.{trainer.upper()}.{key}": value for key, value in rest.items()}
     for dataset in datasets.split():
         (run,) = Grid(protocol, [trainer], [dataset], shots=[shots]).runs()
-        settings = dict(config.flatten(run.cfg))
+        settings = dict(schema.flatten(run.cfg))
         assert {key: settings[key] for key in expected} == expected
 
 

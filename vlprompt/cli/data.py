@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vlprompt.cli.arguments import PLUGIN, ROOT, arg, command
-from vlprompt.errors import UserError, command_line, some
+from vlprompt.errors import UserError, command_line
 
 if TYPE_CHECKING:
     from vlprompt.data.base import DatasetBase
@@ -25,18 +25,25 @@ def data(args: argparse.Namespace) -> int:
     from tabulate import tabulate
 
     from vlprompt.data.base import expand
-    from vlprompt.data.download import describe
+    from vlprompt.data.checking import check
+    from vlprompt.data.download import describe, peak_gigabytes
     from vlprompt.registry import DATASET_REGISTRY
 
     root = Path(args.root).expanduser()
     datasets = [DATASET_REGISTRY.get(name) for name in expand([n for given in args.names for n in given.split(",")])]
     if args.action == "list":
         rows = [
-            (cls.key, "yes" if (root / cls.folder).exists() else "no", cls.gigabytes or None, cls.terms)
+            (
+                cls.key,
+                "yes" if (root / cls.folder).exists() else "no",
+                cls.gigabytes or None,
+                peak_gigabytes(cls) or None,
+                cls.terms,
+            )
             for cls in datasets or DATASET_REGISTRY
             if cls.folder
         ]
-        print(tabulate(rows, ["dataset", f"in {root}", "about GB", "terms"]))
+        print(tabulate(rows, ["dataset", f"in {root}", "about GB", "while unpacking", "terms"]))
         return 0
     if args.action == "check":
         datasets = datasets or [cls for cls in DATASET_REGISTRY if cls.folder and (root / cls.folder).exists()]
@@ -49,7 +56,7 @@ def data(args: argparse.Namespace) -> int:
         try:
             if args.action == "download":
                 _download(dataset, root, args.source)
-            print(_check(dataset, root))
+            print(check(dataset, root))
         except UserError as error:
             print(f"vlprompt: {error}", file=sys.stderr)
             status = 2
@@ -62,17 +69,3 @@ def _download(dataset: "type[DatasetBase]", root: Path, source: Path | None) -> 
     if dataset.key == "imagenet" and source:
         ilsvrc.arrange(source.expanduser(), root / dataset.folder / dataset.images)
     download.download(dataset, root)
-
-
-def _check(dataset: "type[DatasetBase]", root: Path) -> str:
-    from vlprompt.settings import schema
-
-    read = dataset(schema.to_node({**schema.TRAINING, **schema.RUNNING, "DATASET.ROOT": str(root)}))
-    if getattr(read, "train_folder", None) and not read.train_x:
-        raise UserError(f"{dataset.key} can be scored, but has no training images. Expected: {read.layout()}.")
-    splits = {"train": read.train_x, "val": read.val, "test": read.test}
-    if missing := [
-        read.relative(item) for items in splits.values() for item in items if not Path(item.impath).is_file()
-    ]:
-        raise UserError(f"{dataset.key} lacks {len(missing):,} of its images in {read.image_dir}: {some(missing, 3)}.")
-    return f"{dataset.key}: {read.num_classes:,} classes; " + ", ".join(f"{len(v):,} {k}" for k, v in splits.items())

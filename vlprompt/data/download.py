@@ -1,18 +1,18 @@
 """Downloads datasets. A file or folder gets its final name only when it is whole."""
 
-import hashlib
 import os
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from vlprompt import files
-from vlprompt.data.archives import unpack
+from vlprompt.data import archives
 from vlprompt.data.base import DatasetBase
-from vlprompt.data.sources import BadSource, Part, Source
-from vlprompt.errors import UserError, one_line
+from vlprompt.data.sources import BadSource, Part
+from vlprompt.errors import UserError
 
 
 def missing_parts(dataset: type[DatasetBase], root: Path) -> list[Part]:
@@ -20,7 +20,13 @@ def missing_parts(dataset: type[DatasetBase], root: Path) -> list[Part]:
 
 
 def describe(dataset: type[DatasetBase]) -> str:
-    return f"{dataset.key}: about {dataset.gigabytes:g} GB. Terms: {dataset.terms}."
+    size = f"about {dataset.gigabytes:g} GB, and {peak_gigabytes(dataset):g} GB while it unpacks"
+    return f"{dataset.key}: {size if dataset.gigabytes else 'size unknown'}. Terms: {dataset.terms}."
+
+
+def peak_gigabytes(dataset: type[DatasetBase]) -> float:
+    """An archive stays on disk until its images are in place."""
+    return 2 * dataset.gigabytes
 
 
 def is_offline() -> bool:
@@ -44,58 +50,62 @@ def download(dataset: type[DatasetBase], root: Path) -> None:
     if is_offline():
         raise UserError(f"{dataset.key} cannot be downloaded while HF_HUB_OFFLINE is set.")
     work, final = root / ".downloads" / dataset.key, root / dataset.folder
-    work.mkdir(parents=True, exist_ok=True)
+    work.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(work.with_suffix(".lock")):
+        work.mkdir(exist_ok=True)
         home = root if final.exists() else work
-        for part in missing_parts(dataset, home):
-            _get(part, work, home / dataset.folder)
+        for part in dataset.parts:
+            if part in missing_parts(dataset, home):  # an earlier part's archive may have held it
+                _get(part, dataset, work, home)
         if home == work:
             (work / dataset.folder).rename(final)
         shutil.rmtree(work, ignore_errors=True)
 
 
-def _get(part: Part, work: Path, folder: Path) -> None:
-    target, faults = folder / part.target, []
+def _get(part: Part, dataset: type[DatasetBase], work: Path, home: Path) -> None:
+    """Installs `part` under `home`: from its sources in turn, and then from an archive of the whole dataset."""
+    from vlprompt.data import transfer
+
+    folder = home / dataset.folder
+    target, scratch, faults = folder / part.target, work / "unpacked", []
     if part.target and target.is_dir() and any(target.iterdir()):
         raise UserError(f"{target} exists but lacks {part.marker}. Move it away, and download again.")
-    work.mkdir(parents=True, exist_ok=True)
-    for source in part.sources:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    whole = [source for other in dataset.parts for source in other.sources if source.whole]
+    for source in dict.fromkeys([*part.sources, *whole]):
         file = work / files.digest(source.url)
+        shutil.rmtree(scratch, ignore_errors=True)
         try:
-            _transfer(source, file)
-            _check(file, source.checksum)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if part.marker:
-                unpack(file, work / "unpacked", part.marker, lambda found: _move_contents(found, target, part.marker))
+            transfer.fetch(source, file)
+            if part.marker or source.whole:
+                archives.extract(file, scratch, only="" if part.marker else target.name)
+                _install(part, scratch, folder)
+                for other in missing_parts(dataset, home) if source.whole else ():
+                    with suppress(BadSource):  # its turn comes, with its own sources
+                        _install(other, scratch, folder)
+                file.unlink()
             else:
                 file.rename(target)
             return
         except BadSource as fault:
             file.unlink(missing_ok=True)
-            faults.append(f"{source.url}: {fault}")
+            faults.append(f"{transfer.address(source)}: {fault}")
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
     raise UserError(f"Could not get {part.target or folder.name}. {'; '.join(faults)}. The same command resumes.")
 
 
-def _transfer(source: Source, file: Path) -> None:
-    import gdown
-    import requests
+def _install(part: Part, unpacked: Path, folder: Path) -> None:
+    """Moves `part` from an unpacked archive to the dataset's folder. A single file must have its usual checksum."""
+    from vlprompt.data import transfer
 
-    try:
-        gdown.download(source.url, str(file), resume=True, use_cookies=False, timeout=30, retries=3)
-    except (gdown.exceptions.DownloadError, requests.RequestException) as error:
-        raise BadSource(one_line(error)) from None
-
-
-def _check(file: Path, checksum: str) -> None:
-    with file.open("rb") as stream:
-        if stream.read(256).lstrip().lower().startswith((b"<!doctype html", b"<html")):
-            raise BadSource("it sent a web page, not the file")
-        if checksum:
-            kind, expected = checksum.split(":")
-            hashed = hashlib.sha1(b"blob %d\0" % file.stat().st_size) if kind == "git" else hashlib.new(kind)
-            stream.seek(0)
-            if hashlib.file_digest(stream, lambda: hashed).hexdigest() != expected:
-                raise BadSource(f"its {kind} checksum is wrong")
+    target = folder / part.target
+    if part.marker:
+        _move_contents(archives.find(unpacked, part.marker).parent, target, part.marker)
+    else:
+        found = archives.find(unpacked, target.name)
+        transfer.check(found, part.sources[0].checksum)
+        found.rename(target)
 
 
 def _move_contents(found: Path, target: Path, marker: str) -> None:

@@ -23,7 +23,7 @@ def _wordnet() -> Any:
 
 
 def wnids(subset: str = "imagenet") -> list[str]:
-    """From timm's lists: imagenet, imagenet_a, imagenet_r or imagenet22k."""
+    """The sorted WordNet ids in one of timm's lists, such as imagenet_a or imagenet22k."""
     return sorted((pkgutil.get_data("timm.data", f"_info/{subset}_synsets.txt") or b"").decode().split())
 
 
