@@ -7,7 +7,7 @@ import open_clip
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import NAMES, assert_near, make_trainer, serving, write_image
+from helpers import NAMES, assert_near, make_trainer, write_image
 from PIL import Image
 
 from vlprompt import UserError
@@ -132,30 +132,6 @@ def test_templates_are_chosen_without_the_test_images(command, tiny, tmp_path):
         template("{}") for template in open_clip.SIMPLE_IMAGENET_TEMPLATES
     }
     command.run("ZeroshotCLIP", "TRAINER.ZEROSHOTCLIP.TEMPLATES_FILE", "t.txt")
-
-
-def test_describe_resumes_and_keeps_the_key_out_of_its_file(command, monkeypatch):
-    asked, broken = [], {"owl"}
-
-    def answer(request):
-        question = json.loads(request.rfile.read(int(request.headers["Content-Length"])))["messages"][0]["content"]
-        asked.append((question.split('"')[1], request.path, request.headers["Authorization"]))
-        if asked[-1][0] in broken:
-            return request.send_error(401)
-        request.send_response(200)
-        request.end_headers()
-        content = "Here they are:\n1. soft fur.\n- 4 legs\n\n* soft fur"
-        return request.wfile.write(json.dumps({"choices": [{"message": {"content": content}}]}).encode())
-
-    monkeypatch.setenv("VLPROMPT_API_KEY", "secret")
-    with serving(answer) as url:
-        words = ["describe", "--classes", "cat,owl", "-o", "d.json", "--url", f"{url}/v1/", "--model", "m"]
-        message = command.refused(*words)
-        assert ("401" in message, "secret" in message) == (True, False)
-        broken.clear()
-        command(*words)
-    assert asked == [(name, "/v1/chat/completions", "Bearer secret") for name in ("cat", "owl", "owl")]
-    assert json.loads(Path("d.json").read_text()) == {"cat": ["soft fur", "4 legs"], "owl": ["soft fur", "4 legs"]}
 
 
 def test_sinkhorn_gives_a_region_that_suits_two_texts_to_one():

@@ -1,17 +1,16 @@
 """Asks a language model at an OpenAI-compatible address to describe classes."""
 
 import json
-import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-import requests
-from requests.adapters import HTTPAdapter, Retry
 from tqdm import tqdm
 
 from vlprompt import files
-from vlprompt.errors import UserError, one_line
+from vlprompt.errors import UserError, some
+from vlprompt.experiments.chat import ChatClient, UnusableReply
 
 QUESTIONS = {
     "attributes": 'List {count} visual features that help to recognise "{name}" in a photo. '
@@ -21,6 +20,13 @@ QUESTIONS = {
 }
 MOST_WORDS = 40  # longer entries might not fit CLIP's 77 tokens
 
+BULLET = re.compile(r"^([-*+•]|\d+[.)])\s+")
+LAYOUT = re.compile(r"#|```|\||\*\*[^*]+\*\*$")  # a heading, a fence, a table's row, a title in bold
+CHATTER = re.compile(r"(sure|certainly|of course|okay)[,.!]|here('s| is| are) |let me know|i hope", re.IGNORECASE)
+REFUSAL = re.compile(
+    r"(i'm |i am )?sorry|i apologi|i (can't|cannot|won't)|i('m| am) (unable|not able)|as an ai", re.IGNORECASE
+)
+
 
 def describe(names: Sequence[str], path: Path, url: str, model: str, kind: str, count: int) -> int:
     """Adds the classes that `path` lacks, saving after each. Returns how many were asked about."""
@@ -28,39 +34,37 @@ def describe(names: Sequence[str], path: Path, url: str, model: str, kind: str, 
     if not isinstance(known, dict):
         raise UserError(f"{path} exists and is not a file of descriptions. Choose another name.")
     missing = [name for name in dict.fromkeys(names) if not known.get(name)]
-    with requests.Session() as session:
-        retry = Retry(
-            total=4, connect=1, backoff_factor=0.5, status_forcelist=(429, 500, 502, 503, 504), allowed_methods=None
-        )
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, HTTPAdapter(max_retries=retry))
-        if key := os.environ.get("VLPROMPT_API_KEY", "").strip():  # not OPENAI_API_KEY: the address may be anyone's
-            session.headers["Authorization"] = f"Bearer {key}"
-        for name in tqdm(missing, "classes", disable=None):
-            question = QUESTIONS[kind].format(count=count, name=name.replace("_", " "))
-            entries = _entries(_ask(session, url, model, question), kind)[:count]
-            if not entries:
-                raise UserError(f"The model gave no usable description of {name!r}. The same command asks again.")
-            known[name] = entries
+    questions = [QUESTIONS[kind].format(count=count, name=name.replace("_", " ")) for name in missing]
+    replies = ChatClient(url, model).ask_all(questions, partial(read_entries, kind=kind))
+    faults = []
+    for name, entries in zip(tqdm(missing, "classes", disable=None), replies, strict=True):
+        if isinstance(entries, UnusableReply):
+            faults.append(f"{name!r} ({entries})")
+        else:
+            known[name] = entries[:count]
             files.write(path, json.dumps(known, indent=1, ensure_ascii=False) + "\n")
+    if faults:
+        raise UserError(f"The model gave no description of {some(faults)}. The same command asks again for these.")
     return len(missing)
 
 
-def _ask(session: requests.Session, url: str, model: str, question: str) -> str:
-    address = f"{url.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
-    try:
-        response = session.post(
-            address, json={"model": model, "messages": [{"role": "user", "content": question}]}, timeout=(10, 300)
-        )
-        response.raise_for_status()
-        return response.json()["choices"][0]["message"]["content"] or ""
-    except (requests.RequestException, LookupError, TypeError) as error:
-        raise UserError(f"{address} gave no answer ({one_line(error)}). The same command goes on from here.") from None
+def read_entries(reply: str, kind: str) -> list[str]:
+    """The descriptions in a reply, as plain text. If it holds a list, the lines around the list are not among them."""
+    lines = [line.strip().lstrip("> ") for line in reply.replace("\u2019", "'").splitlines()]
+    items = [BULLET.sub("", line) for line in lines if BULLET.match(line)]
+    if not items and REFUSAL.match(lines[0]):
+        raise UnusableReply("it refused")
+    items = items or [line for line in lines if not LAYOUT.match(line) and not CHATTER.match(line)]
+    texts = [text for text in map(_plain, items) if re.search(r"\w", text) and not text.endswith(":")]
+    ending = "." if kind == "sentences" else ""
+    entries = [text.rstrip(".!? ") + ending for text in texts if len(text.split()) <= MOST_WORDS]
+    if not entries:
+        raise UnusableReply(f"its reply has no line of at most {MOST_WORDS} words that describes it")
+    return list(dict.fromkeys(entries))
 
 
-def _entries(answer: str, kind: str) -> list[str]:
-    lines = (
-        re.sub(r"^\s*([-*•]|\d+[.)])\s+", "", line).strip(' *"') for line in answer.split("</think>")[-1].splitlines()
-    )
-    entries = [line.rstrip(".!? ") for line in lines if not line.endswith(":") and len(line.split()) <= MOST_WORDS]
-    return list(dict.fromkeys(entry + "." * (kind == "sentences") for entry in entries if entry))
+def _plain(line: str) -> str:
+    """Without Markdown's links and emphasis, or quotes around the whole line."""
+    line = re.sub(r"\[([^\]]*)\]\([^)]*\)", r"\1", line)
+    line = re.sub(r"[*`]+|\b_+|_+\b", "", line).strip(", ")
+    return re.sub(r'^"([^"]*)"$', r"\1", line)
