@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from helpers import serving
 
-from vlprompt.experiments import chat
-from vlprompt.experiments.describing import read_entries
+from vlprompt.tools import chat
+from vlprompt.tools.describing import read_entries
 
 GOOD = "Here they are:\n1. soft fur.\n- 4 legs\n\n* soft fur"
 ENTRIES = ["soft fur", "4 legs"]

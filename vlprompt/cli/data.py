@@ -28,6 +28,7 @@ def data(args: argparse.Namespace) -> int:
     from vlprompt.data.checking import check
     from vlprompt.data.download import describe, peak_gigabytes
     from vlprompt.registry import DATASET_REGISTRY
+    from vlprompt.settings import schema
 
     root = Path(args.root).expanduser()
     datasets = [DATASET_REGISTRY.get(name) for name in expand([n for given in args.names for n in given.split(",")])]
@@ -51,12 +52,13 @@ def data(args: argparse.Namespace) -> int:
         raise UserError(f"Name a dataset, or `all`. {command_line('data', 'list', '--root', args.root)} shows them.")
     if args.action == "download":
         print("\n".join(map(describe, datasets)), flush=True)
+    cfg = schema.to_node({**schema.TRAINING, **schema.RUNNING, "DATASET.ROOT": str(root)})
     status = 0
     for dataset in datasets:
         try:
             if args.action == "download":
                 _download(dataset, root, args.source)
-            print(check(dataset, root))
+            print(check(dataset(cfg)))
         except UserError as error:
             print(f"vlprompt: {error}", file=sys.stderr)
             status = 2

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from vlprompt.data.base import DatasetBase
 from vlprompt.errors import UserError, some
-from vlprompt.settings import schema
 
 
 class Counts(NamedTuple):
@@ -38,10 +37,9 @@ PUBLISHED_COUNTS = {
 }
 
 
-def check(adapter: type[DatasetBase], root: Path) -> str:
-    """A line with the dataset's counts. Raises UserError if they are not the published ones, or images are missing."""
-    dataset = adapter(schema.to_node({**schema.TRAINING, **schema.RUNNING, "DATASET.ROOT": str(root)}))
-    key, where = adapter.key, dataset.image_dir
+def check(dataset: DatasetBase) -> str:
+    """The counts of an unsampled dataset. Raises UserError if they are not as published, or images are missing."""
+    key, where = dataset.key, dataset.image_dir
     counts = Counts(dataset.num_classes, len(dataset.train_x), len(dataset.val), len(dataset.test))
     published = PUBLISHED_COUNTS.get(key, counts)
     if counts != published and counts == published._replace(train=0):
@@ -51,7 +49,7 @@ def check(adapter: type[DatasetBase], root: Path) -> str:
             f"{key} in {dataset.directory} has {counts}, and the published dataset has {published}. "
             "Its results are not comparable with the papers'. Move it away, and get it again."
         )
-    if dataset.name != adapter.name_in(dataset.cfg):
+    if dataset.name != dataset.name_in(dataset.cfg):
         raise UserError(f"{key} in {where} is no known release, so results call it {dataset.name}. It has {counts}.")
     items = [*dataset.train_x, *dataset.val, *dataset.test]
     if missing := [dataset.relative(item) for item in items if not Path(item.impath).is_file()]:

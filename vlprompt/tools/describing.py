@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from vlprompt import files
 from vlprompt.errors import UserError, some
-from vlprompt.experiments.chat import ChatClient, UnusableReply
+from vlprompt.tools.chat import ChatClient, UnusableReply
 
 QUESTIONS = {
     "attributes": 'List {count} visual features that help to recognise "{name}" in a photo. '
