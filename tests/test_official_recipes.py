@@ -1,12 +1,13 @@
 """The shipped recipes against the official yaml files, scripts and train.py defaults, and Dassl's for the rest."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CHECKOUT, NAMES, inputs_for, make_trainer, perturb
+from helpers import CHECKOUT, NAMES, make_trainer
 
-from vlprompt import TRAINER_REGISTRY
+from vlprompt.classes import Classes
 from vlprompt.runs.grid import Grid
 from vlprompt.settings import schema
 
@@ -94,19 +95,16 @@ def test_the_shipped_recipe_is_the_official_one(row):
 
 
 @pytest.mark.parametrize(("template", "anchor"), [("", "a photo of a {}."), ("{} texture.", "{} texture.")])
-def test_kgcoops_loss_is_the_guides_with_its_template_as_the_anchor(tiny, clip, monkeypatch, template, anchor):
+def test_kgcoops_loss_is_the_guides_with_its_template_as_the_anchor(tiny, clip, template, anchor):
     guide, names = (CHECKOUT / "docs/extending.md").read_text(), {"__name__": __name__}
     plugin = re.search(r"# anchored\.py\n(.*?)@TRAINER_REGISTRY", guide, re.DOTALL)[1]
     exec(plugin, names)
-    shipped = make_trainer("KgCoOp", tiny, TEMPLATE=template)
-    shipped.model.prepare(clip)
-    monkeypatch.setattr(TRAINER_REGISTRY.get("KgCoOp"), "module", names["AnchoredModel"])
-    guides = make_trainer("KgCoOp", tiny)
-    guides.classes = type(guides.classes)(tuple(NAMES), anchor)
-    guides.model.prepare(clip)
-    perturb(shipped.model)
-    guides.model.load_state_dict(shipped.model.state_dict())
-    images = torch.randn(2, 3, 224, 224)
-    ours, theirs = (trainer.forward(inputs_for(trainer, images, [0, 1])) for trainer in (shipped, guides))
+    trainer = make_trainer("KgCoOp", tiny, TEMPLATE=template)
+    models = trainer.model, names["AnchoredModel"](trainer.settings, clip, Classes(tuple(NAMES), anchor))
+    classes = torch.randn(len(NAMES), clip.width)
+    batch = SimpleNamespace(class_features=classes, class_ids=torch.arange(len(NAMES)), cross_entropy=lambda: 1.0)
+    for model in models:
+        model.prepare(clip)
+    ours, theirs = (model.loss(batch) for model in models)
     assert ours["knowledge"] > 0
-    assert torch.equal(ours["loss"], theirs["loss"])
+    assert ours == theirs
