@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vlprompt.model.method import Batch, Method
     from vlprompt.model.prompts import QKV, Prompts
     from vlprompt.registry import DATASET_REGISTRY, TRAINER_REGISTRY
+    from vlprompt.reports.build import report
     from vlprompt.tools.fitting import fit
     from vlprompt.tools.predictor import load
     from vlprompt.train.progress import Training
@@ -28,6 +29,7 @@ _HOMES = {
     "model.method": ("Batch", "Method"),
     "model.prompts": ("QKV", "Prompts"),
     "registry": ("DATASET_REGISTRY", "TRAINER_REGISTRY"),
+    "reports.build": ("report",),
     "tools.fitting": ("fit",),
     "tools.predictor": ("load",),
     "train.progress": ("Training",),

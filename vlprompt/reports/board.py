@@ -1,98 +1,172 @@
-"""Scores sorted into rows, datasets and shots, beside what is published for them."""
+"""The rows of one protocol on one choice of images, and their cells beside what is published."""
 
-import csv
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
-from importlib import resources
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from vlprompt.data.base import BENCHMARKS
-from vlprompt.reports.collect import Score
-from vlprompt.reports.rows import Row, fill_in, labels, row_of, rows_of, shared_note
+from vlprompt.errors import some
+from vlprompt.reports import published
+from vlprompt.reports.datasets import OFFICIAL
+from vlprompt.reports.labels import USUAL_BACKBONE, USUAL_SHOTS, labels, shared_notes, shots_text
+from vlprompt.reports.rows import Family, Row, Sorter
+from vlprompt.reports.scores import BACKBONE, ZERO_SHOT, LeftOut, Score
 from vlprompt.reports.table import Cell, Table
 
-ZERO_SHOT = "ZeroshotCLIP"
-
-
-@cache
-def published() -> dict[tuple[str, ...], float]:
-    """By table, trainer, what it was pretrained on, backbone, dataset, shots and metric."""
-    lines = resources.files("vlprompt.reports").joinpath("published.csv").read_text(encoding="utf-8").splitlines()
-    return {tuple(row[:7]): float(row[7]) for row in list(csv.reader(lines))[1:]}
+Place = tuple[Row, str, int]  # with a dataset and shots
 
 
 class Board:
-    """The scores of one protocol on one choice of images, in rows."""
+    """
+    labels: the rows to show, in order.
+    by: a setting that the tables have as their columns.
+    """
 
-    def __init__(self, scores: Sequence[Score], unfinished: Sequence[Score], ignored: str = "") -> None:
-        self.scoring, self.protocol = (scores or unfinished)[0].scoring, (scores or unfinished)[0].protocol
-        groups: dict[Row, list[Score]] = defaultdict(list)
-        rows = rows_of(scores, ignored)
-        for score, row in zip(scores, rows, strict=True):
-            groups[row].append(score)
-        fill_in(groups)
-        self._add_zero_shot(groups, ignored)
-        # A run with no results is known only by its folders' names.
-        by_folder = {(s.trainer, s.recipe, row.shots): row for row, s in zip(rows, scores, strict=True)}
-        self.missing: Counter[tuple[Row, str, int]] = Counter()
-        for score in unfinished:
-            guess = row_of(score, ignored)
-            row = by_folder.get((score.trainer, score.recipe, guess.shots), guess)
-            self.missing[row, score.dataset, score.shots] += 1
-            groups.setdefault(row, [])
-        self.groups = dict(
-            sorted(groups.items(), key=lambda item: (not item[0].trainer.startswith("Zeroshot"), item[0]))
-        )
-        self.labels = labels(self.groups)
-        self.scores: dict[tuple[Row, str, int], list[Score]] = defaultdict(list)
-        for row, own in self.groups.items():
-            for score in own:
+    def __init__(
+        self, protocol: str, scoring: str, scores: Sequence[Score], unfinished: Sequence[Score], by: str
+    ) -> None:
+        self.protocol, self.scoring, self.by = protocol, scoring, by
+        sorter = Sorter(by)
+        rows = sorter.rows(scores)
+        self.left_out = sorter.left_out
+        self.counted: set[Path] = set()  # the runs that a cell holds
+        self.scores: dict[Place, list[Score]] = defaultdict(list)
+        for row in rows:
+            for score in row.scores:
                 self.scores[row, score.dataset, score.shots].append(score)
-        places = {*self.scores, *self.missing}
-        order = {name: i for i, name in enumerate(BENCHMARKS)}
-        self.datasets = sorted(
-            {dataset for _, dataset, _ in places}, key=lambda name: (order.get(name, len(order)), name)
-        )
-        self.shots = sorted({shots for _, _, shots in places})
+        self.missing: dict[Place, set[int]] = defaultdict(set)
+        self._add_unfinished(rows, unfinished, sorter)
+        named = labels(rows, by)
+        self.notes = shared_notes(rows)
+        in_order = sorted(rows, key=lambda row: (not row.family.trainer.startswith("Zeroshot"), named[row].lower()))
+        self.labels = {row: named[row] for row in in_order}
 
-    def _add_zero_shot(self, groups: dict[Row, list[Score]], ignored: str) -> None:
-        """Every run scores zero-shot too, which gives the row where no run of its own does."""
-        if ignored or any(row.trainer == ZERO_SHOT and row.as_published for row in groups):
+    def _add_unfinished(self, rows: list[Row], unfinished: Sequence[Score], sorter: Sorter) -> None:
+        """Such a run is known by its folders' names, and is missing from the row that has the same."""
+
+        def names(score: Score) -> tuple[str, str, int]:
+            recipe = score.recipe if score.foreign else score.folder.parent.name
+            return score.trainer, recipe, 0 if score.trainer == ZERO_SHOT else sorter.family(score).shots
+
+        by_names = {names(score): row for row in rows for score in row.scores if score.sources}
+        for score in unfinished:
+            if names(score) not in by_names:
+                rows.append(by_names.setdefault(names(score), Row(sorter.family(score))))
+            self.missing[by_names[names(score)], score.dataset, score.shots].add(score.seed)
+
+    def quote(self, trainers: Sequence[str]) -> None:
+        """Adds rows of published figures, after the zero-shot rows. They are of whole test sets."""
+        if self.scoring != "test" or self.by:
             return
-        plain = {
-            (row.backbone, s.dataset, s.shots if s.protocol == "fewshot" else 0): s
-            for row, own in groups.items()
-            for s in own
-            if s.zero_shot
-            and not any(key.startswith(("DATASET.", "INPUT.PIXEL", "INPUT.INTER")) for key, _ in row.overrides)
-        }
-        for (backbone, _, shots), score in plain.items():
-            zero = replace(score, trainer=ZERO_SHOT, shots=shots, metrics=score.zero_shot, collapsed=False, results={})
-            groups[Row(ZERO_SHOT, "default", backbone=backbone)].append(zero)
+        backbones = {row.facts.get(BACKBONE) for row in self.labels if row.scores}
+        shots = {row.family.shots for row in self.labels} - {0}
+        added = {}
+        for trainer in trainers:
+            trained_on = published.trained_on(trainer) if self.protocol != "pretrain" else ()
+            columns_are_shots = self.protocol == "fewshot" or trainer == ZERO_SHOT
+            family = Family(trainer, "", pretrained_on=trained_on, shots=0 if columns_are_shots else USUAL_SHOTS)
+            details = [f"pretrained on {name}" for name in trained_on]
+            if backbones != {USUAL_BACKBONE}:
+                details.append(USUAL_BACKBONE)
+            if family.shots and shots - {USUAL_SHOTS}:
+                details.append(shots_text(USUAL_SHOTS))
+            label = f"{trainer} ({', '.join(details)})" if details else trainer
+            added[Row(family, {BACKBONE: USUAL_BACKBONE}, quoted=True)] = label
+        zero_shot = {row: label for row, label in self.labels.items() if row.family.trainer.startswith("Zeroshot")}
+        self.labels = zero_shot | added | self.labels
+
+    def label(self, row: Row) -> str:
+        return f"{self.labels[row]} (published)" if row.quoted else self.labels[row]
+
+    def keep(self, rows: Sequence[Row]) -> None:
+        """Shows only `rows`, in that order."""
+        for row in self.labels.keys() - set(rows):
+            paths = [path for score in row.scores for path in score.sources]
+            self.left_out += [LeftOut(path, "its row was not chosen") for path in paths]
+        self.labels = {row: self.labels[row] for row in rows}
+
+    @property
+    def datasets(self) -> list[str]:
+        order = {name: i for i, name in enumerate(BENCHMARKS)}
+        names = {dataset for row, dataset, _ in (*self.scores, *self.missing) if row in self.labels}
+        return sorted(names, key=lambda name: (order.get(name, len(order)), name))
+
+    @property
+    def shots(self) -> list[int]:
+        counts = {shots for row, _, shots in (*self.scores, *self.missing) if row in self.labels}
+        return sorted(counts, key=lambda shots: (shots < 0, shots))
 
     def cell(self, kind: str, row: Row, dataset: str, metric: str, shots: int | None = None, target: str = "") -> Cell:
         """`target` is the dataset that `metric` was measured on, where that is not the one trained on."""
-        place = (row, dataset, row.shots if shots is None else shots)
-        scores = self.scores.get(place, [])
-        values = [score.metrics[metric] for score in scores if metric in score.metrics]
-        cell = Cell.of(values, self.missing[place] + len(scores) - len(values), sum(s.collapsed for s in scores))
+        place = (row, dataset, row.family.shots if shots is None else shots)
+        cell = self.mean_of(self.scores.get(place, []), metric)
+        if place in self.missing:
+            cell.missing += len(self.missing[place] - {score.seed for score in self.scores.get(place, [])})
         return self.with_published(cell, kind, row, target or dataset, "accuracy" if target else metric, shots)
+
+    def mean_of(self, scores: Sequence[Score], metric: str) -> Cell:
+        having = [score for score in scores if metric in score.metrics]
+        self.counted.update(path for score in having for path in score.sources)
+        cell = Cell.of({score.seed: score.metrics[metric] for score in having})
+        cell.missing = len(scores) - len(having)
+        cell.collapsed = sum(score.collapsed for score in having)
+        cell.seedless = bool(having) and having[0].seedless
+        cell.objection = next(filter(None, (published.objection(score, metric) for score in having)), "")
+        return cell
 
     def with_published(
         self, cell: Cell, kind: str, row: Row, dataset: str, metric: str, shots: int | None = None
     ) -> Cell:
-        if row.as_published and self.scoring.startswith("test") and cell.mean is not None:
-            count = 0 if row.trainer == ZERO_SHOT else row.shots if shots is None else shots
-            key = (kind, row.trainer, "+".join(row.pretrained_on), row.backbone, dataset, str(count), metric)
-            cell.published = published().get(key)
+        family, backbone = row.family, row.facts.get(BACKBONE, "")
+        shots = 0 if family.trainer == ZERO_SHOT else family.shots if shots is None else shots
+        trained_on = "+".join(family.pretrained_on)
+        key = published.Figure(kind, family.trainer, trained_on, backbone, dataset, shots, metric)
+        figure = published.figures().get(key)
+        if row.quoted:
+            return Cell(figure, quoted=True)
+        if self.scoring == "test" and cell.mean is not None and figure is not None:
+            cell.withheld = bool(cell.objection)
+            cell.published = None if cell.objection else figure
         return cell
 
-    def table(self, kind: str, title: str, dataset: str, columns: list[str], rows: dict[Row, list[Cell]]) -> Table:
+    def table(
+        self, kind: str, title: str, heading: str, dataset: str, columns: list[str], cells: Mapping[Row, list[Cell]]
+    ) -> Table:
+        """Of the rows that have anything to show. It is empty if only published rows have."""
         split, _, most = self.scoring.partition("_first")
         images = f"SUBSET: first {most} {split} images a class" if most else f"{split} images"
-        table = Table(kind, f"{title} ({images})", dataset, self.scoring, columns, {}, shared_note(self.groups))
-        for row, cells in rows.items():
-            if any(cell.seeds or cell.missing for cell in cells):
-                table.rows[self.labels[row]] = [*cells]
+        table = Table(kind, f"{title} ({images})", f"{heading} ({images})", dataset, self.scoring, columns)
+        rows = [row for row, found in cells.items() if any(c.seeds or c.missing or c.mean is not None for c in found)]
+        if not all(row.quoted for row in rows):
+            table.rows = {self.label(row): [*cells[row]] for row in rows}
+            table.trainers = {self.label(row): row.family.trainer for row in rows}
+            table.notes = self.notes + self._about(rows, dataset)
         return table
+
+    def _about(self, rows: Sequence[Row], dataset: str) -> list[str]:
+        """What a reader must know of these rows' runs on `dataset`, or on any if that is not one of ours."""
+        everywhere = dataset not in self.datasets
+        given, unofficial, overlapping = defaultdict(list), [], []
+        for row in rows:
+            scores = [score for score in row.scores if everywhere or score.dataset == dataset]
+            extras = published.GIVEN.get(row.family.trainer, ()) if row.quoted else [g for s in scores for g in s.given]
+            if extras:
+                given[" and ".join(dict.fromkeys(extras))].append(self.label(row))
+            if self.scoring == "test" and any(map(_on_other_images, scores)):
+                unofficial.append(self.label(row))
+            if most := max((score.not_counted for score in scores), default=0):
+                overlapping.append(most)
+        notes = [f"Given {extras} beyond the few shots: {'; '.join(names)}." for extras, names in given.items()]
+        if unofficial:
+            which = "" if len(unofficial) == sum(bool(row.scores) for row in rows) else f" of {some(unofficial)}"
+            notes.append(f"The test images{which} are not the official set.")
+        if overlapping:
+            notes.append(f"Up to {max(overlapping):,} scored images are also training images, and are not counted.")
+        return notes
+
+
+def _on_other_images(score: Score) -> bool:
+    """Whether a benchmark's test set had another size than the official one."""
+    counted = [key.removeprefix("count ") for key in score.data if key.startswith("count ")]
+    on_source = ("accuracy", "base", "new") if score.dataset in OFFICIAL else ()
+    return any(not published.has_official_test_images(score, m) for m in counted if m in OFFICIAL or m in on_source)

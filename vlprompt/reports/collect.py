@@ -1,122 +1,176 @@
-"""Finds the scores under an output folder, ours or the originals'."""
+"""Finds the runs under a folder, and accounts for each: as a score, as unfinished, or as left out."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from vlprompt import files
+from vlprompt.interop.logs import Log, read_logs
+from vlprompt.reports import steps
+from vlprompt.reports.scores import BACKBONE, INIT, PLACING, Facts, LeftOut, Score, only_trains
+from vlprompt.settings import schema
 from vlprompt.storage.folder import RunFolder, find_runs
 
-SEED = r"seed(?P<seed>-?\d+)$"
-OURS = re.compile(
+OUR_LAYOUT = re.compile(
     r"(?P<protocol>base2new|fewshot|xd|pretrain|transfer)/(?P<dataset>[^/]+)/shots_(?P<shots>-?\d+)/"
-    rf"(?P<trainer>[^/]+)/(?P<recipe>[^/]+)/{SEED}"
+    r"(?P<trainer>[^/]+)/(?P<recipe>[^/]+)/seed(?P<seed>-?\d+)$"
 )
-THEIRS = {
-    "base2new": re.compile(
-        r"/(?:train|test)_(?P<metric>base|new)/(?P<dataset>[^/]+)/shots_(?P<shots>\d+)/"
-        rf"(?P<trainer>[^/]+)/(?P<recipe>[^/]+)/{SEED}"
-    ),
-    "xd": re.compile(
-        rf"/evaluation/(?P<trainer>[^/]+)/(?P<recipe>[^/]+)_(?P<shots>\d+)shots(?P<more>/.+)?/(?P<metric>[^/]+)/{SEED}"
-    ),
-    "fewshot": re.compile(
-        rf"/(?P<dataset>[^/]+)/(?P<trainer>[^/]+)/(?P<recipe>[^/]+)_(?P<shots>\d+)shots(?P<more>/.+)?/{SEED}"
-    ),
-}
+LOCAL_BACKBONE = re.compile(r"local-dir:|[\w/@.-]+:[/~.]")
 
 
 @dataclass
-class Score:
-    """One run on one choice of images. With no `metrics`, a run that has not finished."""
-
-    folder: Path
-    protocol: str
-    dataset: str
-    shots: int
-    trainer: str
-    recipe: str  # its folder's name
-    seed: int
-    scoring: str = "test"  # `test` or `val`, with `_first<n>` for a subset
-    metrics: dict[str, float] = field(default_factory=dict)
-    zero_shot: dict[str, float] = field(default_factory=dict)
-    collapsed: bool = False
-    evaluations: dict[str, str] = field(default_factory=dict)
-    results: dict[str, Any] = field(default_factory=dict)  # the whole results.json, where there is one
+class Collection:
+    scores: list[Score] = field(default_factory=list)
+    unfinished: list[Score] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
 
 
-def collect(directory: Path) -> list[Score]:
-    ours, theirs = [], []
+def collect(directory: Path) -> Collection:
+    found, logs = Collection(), list[Log]()
     for folder in find_runs(directory):
-        results = files.read_record(folder.results) or {}
-        results.pop("train_images", None)  # the bulk of the file
-        if results.get("protocol", "train") != "train":
-            ours += _from_results(folder, results)
-        elif in_their_tree := list(_from_their_tree(folder, results)):
-            theirs += in_their_tree
-        elif results:
-            ours += _from_results(folder, results)
-        elif named := OURS.search(folder.path.as_posix()):
-            parts: dict[str, Any] = {**named.groupdict(), "shots": int(named["shots"]), "seed": int(named["seed"])}
-            ours.append(Score(folder.path, **parts))
-    return ours + _joined(theirs)
+        if results := files.read_record(folder.results):
+            _add_results(found, folder.path, results)
+        elif foreign := read_logs(folder.path):
+            logs += foreign
+        else:
+            _add_unfinished(found, folder)
+    found.scores = steps.join_ours(found.scores)
+    _name_by_content(found.scores)
+    scores, unfinished, left_out = steps.from_logs(logs)
+    found.scores += scores
+    found.unfinished += unfinished
+    found.left_out += left_out
+    for score in found.scores:
+        if score.seedless:
+            score.settings = {key: value for key, value in score.settings.items() if not only_trains(key)}
+            score.overridden &= score.settings.keys()
+            score.training_images = None
+            score.shots = max(score.shots, 0) if score.protocol == "fewshot" else 0
+    return found
 
 
-def _from_results(folder: RunFolder, results: dict[str, Any]) -> list[Score]:
-    about = {key: results[key] for key in ("protocol", "dataset", "shots", "trainer", "seed")}
-    run = Score(folder.path, **about, recipe=folder.path.parent.name, results=results)
-    kept = ("metrics", "zero_shot", "collapsed", "evaluations")
-    return [replace(run, scoring=name, **{k: own[k] for k in kept}) for name, own in results["scorings"].items()] or [
-        run
-    ]
+def _add_results(found: Collection, folder: Path, results: dict[str, Any]) -> None:
+    try:
+        run = _run(folder, results)
+        scores = [_scored(run, name, scoring) for name, scoring in results["scorings"].items()]
+    except (KeyError, TypeError, AttributeError, ValueError):
+        found.left_out.append(LeftOut(folder, "its results.json is damaged"))
+        return
+    found.scores += scores or [run]
 
 
-def _from_their_tree(folder: RunFolder, results: dict[str, Any]) -> Iterator[Score]:
-    """Their scripts' folders, whether their code or our train.py filled them."""
-    for protocol, pattern in THEIRS.items():
-        if match := pattern.search(folder.path.as_posix()):
-            part = {"dataset": "imagenet", "metric": "accuracy", "more": "", **match.groupdict("")}
-            recipe, metric = part["recipe"] + part["more"], part["metric"]
-            run = Score(
-                folder.path, protocol, part["dataset"], int(part["shots"]), part["trainer"], recipe, int(part["seed"])
-            )
-            if results and "train_steps" not in results:  # scored from this run's own prompts, which is no pretraining
-                results["pretrained_on"] = results["pretrained_on"][:-1]
-            accuracy, backbone = (None, "") if results else _read_logs(folder.path)
-            for name, own in results.get("scorings", {}).items():
-                yield replace(run, scoring=name, metrics={metric: own["metrics"]["accuracy"]}, results=results)
-            if not results:
-                metrics = {} if accuracy is None else {metric: accuracy}
-                yield replace(run, metrics=metrics, results={"backbone": backbone} if metrics else {})
-            return
+def _add_unfinished(found: Collection, folder: RunFolder) -> None:
+    """Such a run is known only by its folders' names."""
+    named = OUR_LAYOUT.search(folder.path.as_posix())
+    if named:
+        parts: dict[str, Any] = {**named.groupdict(), "shots": int(named["shots"]), "seed": int(named["seed"])}
+        found.unfinished.append(Score(folder.path, **parts))
+    if folder.error.exists():
+        reason = "it failed"
+    elif folder.results.exists():
+        reason = "its results.json is damaged, or another program's"
+    elif named or folder.identity.exists():
+        reason = "it has not finished"
+    else:
+        reason = "its log.txt is not a log of vlprompt or of Dassl"
+    found.left_out.append(LeftOut(folder.path, reason))
 
 
-def _read_logs(folder: Path) -> tuple[float | None, str]:
-    """The accuracy and backbone in the latest log that ends in a result. A rerun's log has a time stamp in its name."""
-    for log in sorted(folder.glob("log.txt*"), reverse=True):
-        text = log.read_text(encoding="utf-8", errors="replace")
-        _, found, block = text.rpartition("=> result")
-        counts = re.search(r"\* total: ([\d,]+)\s+\* correct: ([\d,]+)", block)
-        rounded = re.search(r"\* accuracy: ([\d.]+)%", block)
-        unfinished = re.search(r"^epoch \[", text, re.MULTILINE) and not re.search(r"Finish(ed)? training", text)
-        if found and rounded and not unfinished:
-            backbone = re.search(r"BACKBONE:\s+NAME: (\S+)", text)
-            total, correct = (int(n.replace(",", "")) for n in counts.groups()) if counts else (100, float(rounded[1]))
-            return 100 * correct / total, backbone[1] if backbone else ""
-    return None, ""
+def _run(folder: Path, results: dict[str, Any]) -> Score:
+    training_images = results.pop("train_images", None)  # the bulk of the file
+    stored = {**schema.TRAINING, BACKBONE: results["backbone"], **results.get("settings", {})}
+    settings = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
+    hash(tuple(settings.values()))
+    identity = results.get("identity") or {}
+    facts = {"code": identity.get("code") or results.get("code"), "edited": identity.get("edited")}
+    facts |= {f"{role} weights": digest for role, digest in identity.get("weights", {}).items()}
+    if identity:
+        facts["engine"] = tuple(sorted(identity.get("engine", {}).items()))
+    # Starting prompts count by their recipe, since each seed may have its own.
+    facts["init"] = results.get("init_recipe") or settings[INIT]
+    settings[INIT] = settings[INIT] and facts["init"]
+    return Score(
+        folder,
+        protocol=str(results["protocol"]),
+        dataset=str(results["dataset"]),
+        shots=int(results["shots"]),
+        trainer=str(results["trainer"]),
+        recipe=results.get("recipe", "default"),
+        seed=int(results["seed"]),
+        variant=results.get("variant", ""),
+        tag=results.get("tag", ""),
+        pretrained_on=tuple(results.get("pretrained_on", ())),
+        given=tuple(results.get("given", ())),
+        settings=settings,
+        overridden=frozenset(results.get("overrides", ())) & settings.keys() - PLACING - {BACKBONE, INIT},
+        varying=frozenset(results["varying"]) if "varying" in results else None,
+        identity={key: value for key, value in facts.items() if value is not None},
+        data={"dataset": identity["dataset"]} if identity.get("dataset") else {},
+        model=files.digest(results.get("model") or str(folder), identity.get("data")),
+        training_images=len(training_images) if training_images else None,
+        results=results,
+        sources=(folder,),
+    )
 
 
-def _joined(parts: list[Score]) -> list[Score]:
-    """Theirs spread one run over a folder for each set that it is scored on."""
-    runs: dict[tuple[Any, ...], Score] = {}
-    for part in parts:
-        key = (part.protocol, part.dataset, part.shots, part.trainer, part.recipe, part.seed, part.scoring)
-        run = runs.setdefault(key, part)
-        run.metrics = run.metrics | part.metrics
-        run.results = part.results if "train_seconds" in part.results or not run.results else run.results
-    for (protocol, *rest), run in runs.items():
-        if protocol == "xd" and (source := runs.get(("fewshot", *rest))):
-            run.metrics |= source.metrics
-    return list(runs.values())
+def _scored(run: Score, name: str, scoring: dict[str, Any]) -> Score:
+    not_counted, data = scoring.get("left_out", {}), dict(run.data)
+    # Validation images follow from the seed, and so does which training images are found among the scored ones.
+    if name.startswith("test"):
+        data |= {f"count {metric}": n + not_counted.get(metric, 0) for metric, n in scoring.get("counts", {}).items()}
+        images = scoring.get("images", {}).items()
+        data |= {f"images {metric}": digest for metric, digest in images if not not_counted.get(metric)}
+    return replace(
+        run,
+        scoring=name,
+        data=data,
+        metrics={metric: float(value) for metric, value in scoring["metrics"].items()},
+        zero_shot=scoring.get("zero_shot", {}),
+        not_counted=sum(not_counted.values()),
+        collapsed=bool(scoring.get("collapsed")),
+        evaluations=scoring.get("evaluations", {}),
+    )
+
+
+def _name_by_content(scores: list[Score]) -> None:
+    """
+    Gives equal weights one name, whatever their paths, and equal code one hash, whatever the format.
+
+    A format 1 run has only a path and the earlier hash. It takes the name of the format 2 runs that have the same,
+    if those agree on it.
+    """
+    names: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for score in scores:
+        for key, weights in _weights_by_setting(score).items():
+            names[key, weights].add(score.settings[key])
+    chosen = {at: min(found, key=lambda n: (bool(LOCAL_BACKBONE.match(n)), n)) for at, found in names.items()}
+    aliases: dict[tuple[str, Any], set[str]] = defaultdict(set)
+    for (key, weights), found in names.items():
+        for name in found:
+            aliases[key, name].add(chosen[key, weights])
+    for score in scores:
+        if earlier := (score.results.get("identity") or {}).get("earlier_code"):
+            aliases["code", earlier].add(score.identity["code"])
+
+    def translated(facts: Facts) -> Facts:
+        return facts | {key: min(to) for key, value in facts.items() if len(to := aliases.get((key, value), ())) == 1}
+
+    for score in scores:
+        if score.results.get("identity"):
+            score.settings = score.settings | {k: chosen[k, w] for k, w in _weights_by_setting(score).items()}
+        elif aliases:
+            score.settings, score.identity = translated(score.settings), translated(score.identity)
+
+
+def _weights_by_setting(score: Score) -> dict[str, str]:
+    """The weights that each setting names: a role's setting has the role's name, as TRAINER.RPP.TEACHER has."""
+    found = {}
+    for fact, digest in score.identity.items():
+        if fact.endswith(" weights"):
+            role = fact.removesuffix(" weights").upper()
+            key = BACKBONE if role == "BACKBONE" else f"TRAINER.{score.trainer.upper()}.{role}"
+            if isinstance(score.settings.get(key), str):
+                found[key] = digest
+    return found

@@ -2,43 +2,61 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-from vlprompt.reports.collect import Score
-from vlprompt.reports.rows import Row, labels, row_of, shared_note
-from vlprompt.reports.table import Table
+from vlprompt.reports.board import Board
+from vlprompt.reports.labels import shots_text
+from vlprompt.reports.table import Cell, Table
+
+COLUMNS = ["Parameters", "Training s", "Images/s", "Peak GB", "Runs", "Device"]
+Results = dict[str, Any]
 
 
-def costs(scores: Sequence[Score]) -> list[Table]:
+def costs(boards: Sequence[Board]) -> list[Table]:
     """Means over seeds, for each protocol and dataset. Runs on other hardware, or helped by a cache, stand apart."""
-    trained = {score.folder: score for score in scores if score.results.get("train_seconds")}.values()
-    places: dict[tuple[str, str], dict[Row, list[Score]]] = defaultdict(lambda: defaultdict(list))
-    for score in trained:
-        places[score.protocol, score.dataset][row_of(score)._replace(shots=score.shots)].append(score)
+    places: dict[tuple[str, str], dict[tuple[str, int], list[Results]]] = defaultdict(lambda: defaultdict(list))
+    seen: set[Path] = set()  # a run is on a board for each choice of images
+    notes = {board.protocol: board.notes for board in boards}
+    for board in boards:
+        for row, label in board.labels.items():
+            for score in row.scores:
+                if score.results.get("train_seconds") and score.folder not in seen:
+                    seen.add(score.folder)
+                    shots = score.shots if board.protocol == "fewshot" else 0
+                    places[board.protocol, score.dataset][label, shots].append(score.results)
     tables = []
     for (protocol, dataset), groups in sorted(places.items()):
-        columns = ["Parameters", "Training s", "Images/s", "Peak GB", "Runs", "Device"]
-        table = Table("cost", f"Cost of {protocol} on {dataset}", dataset, "", columns, {}, shared_note(groups))
-        names = labels(groups)
-        for row, own in sorted(groups.items()):
-            alike = defaultdict(list)
-            for run in (score.results for score in own):
-                hardware = run["hardware"]
-                device = f"{hardware['threads']} CPU threads" if hardware["device"] == "cpu" else hardware["device"]
-                alike[
-                    bool(run["cached_features"]), device + f" x {hardware['processes']}" * (hardware["processes"] > 1)
-                ].append(run)
-            for (cached, device), runs in alike.items():
-                label = names[row] + " [cached]" * cached + f" on {device}" * (len({d for _, d in alike}) > 1)
-                table.rows[label] = [
-                    f"{runs[0]['learned_parameters']:,}",
-                    f"{fmean(run['train_seconds'] for run in runs):.1f}",
-                    f"{fmean(run['train_views'] / run['train_seconds'] for run in runs):.1f}",
-                    f"{max(run['peak_memory'] for run in runs) / 1e9:.2f}",
-                    str(len(runs)),
-                    device,
-                ]
-        if any("[cached]" in label for label in table.rows):
+        table = Table("cost", f"Cost of {protocol} on {{}}", "Cost", dataset, "", COLUMNS, notes=[*notes[protocol]])
+        several_shots = len({shots for _, shots in groups}) > 1
+        for (label, shots), runs in sorted(groups.items()):
+            table.rows |= _rows(f"{label}, {shots_text(shots)}" if several_shots else label, runs)
+        if any(run["cached_features"] for runs in groups.values() for run in runs):
             table.notes.append("[cached]: frozen features came from the cache, so the time is not comparable.")
         tables.append(table)
     return tables
+
+
+def _rows(label: str, results: Sequence[Results]) -> dict[str, list[Cell | str]]:
+    alike = defaultdict(list)
+    for run in results:
+        alike[bool(run["cached_features"]), _device(run["hardware"])].append(run)
+    several_devices = len({device for _, device in alike}) > 1
+    rows: dict[str, list[Cell | str]] = {}
+    for (cached, device), runs in alike.items():
+        name = f"{label} [cached]" if cached else label
+        rows[f"{name} on {device}" if several_devices else name] = [
+            f"{runs[0]['learned_parameters']:,}",
+            f"{fmean(run['train_seconds'] for run in runs):.1f}",
+            f"{fmean(run['train_views'] / run['train_seconds'] for run in runs):.1f}",
+            f"{max(run['peak_memory'] for run in runs) / 1e9:.2f}",
+            str(len(runs)),
+            device,
+        ]
+    return rows
+
+
+def _device(hardware: Results) -> str:
+    name = f"{hardware['threads']} CPU threads" if hardware["device"] == "cpu" else hardware["device"]
+    return f"{name} x {hardware['processes']}" if hardware["processes"] > 1 else name

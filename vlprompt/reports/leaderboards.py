@@ -1,70 +1,44 @@
-"""The papers' tables, from scores."""
+"""The papers' tables, from a board's rows."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from vlprompt.data.base import BENCHMARKS, IMAGENET_VARIANTS
-from vlprompt.errors import UserError, some, suggest
+from vlprompt.errors import some
 from vlprompt.reports.board import Board
-from vlprompt.reports.collect import Score
-from vlprompt.reports.rows import Row, shown
+from vlprompt.reports.datasets import AVERAGE
+from vlprompt.reports.labels import shots_text
+from vlprompt.reports.rows import SHOTS, Row
+from vlprompt.reports.scores import Score, shown
 from vlprompt.reports.table import Cell, Table
 
-AVERAGE = "average"
 TITLES = {"base2new": "Base-to-new", "fewshot": "Few-shot", "pretrain": "Pretraining", "train": "Runs of train.py"}
 
 
-def leaderboards(scores: Sequence[Score], by: str = "", baseline: str = "") -> list[Table]:
-    """With `by`, the columns are that setting's values."""
-    key = _full_key(by, scores) if by else ""
-    groups: dict[tuple[str, str], list[Score]] = defaultdict(list)
-    for score in scores:
-        if score.metrics:
-            groups[score.protocol, score.scoring].append(score)
-    unfinished = [score for score in scores if not score.metrics and not score.results.get("protocol")]
-    for score in unfinished:
-        if not any(protocol == score.protocol for protocol, _ in groups):
-            groups[score.protocol, "test"] = []
+def leaderboards(board: Board) -> list[Table]:
     builders = {"base2new": _base_to_new, "fewshot": _few_shot, "xd": _transfer, "transfer": _transfer}
-    tables: list[Table] = []
-    for (protocol, _), own in sorted(groups.items()):
-        board = Board(own, [score for score in unfinished if score.protocol == protocol], key)
-        builder = builders.get(protocol, _plain)
-        tables += _sweeps(board, key) if key else builder(board)
-    tables = [table for table in tables if table.rows]
-    names = {name for table in tables for name in table.rows}
-    chosen = next((name for name in names if name.lower() == baseline.lower()), "")
-    if baseline and not chosen:
-        raise UserError(f"No row is called {baseline!r}. The rows are: {'; '.join(sorted(names))}")
-    for table in tables:
-        table.compare(chosen)
-    return tables
+    builder = _sweeps if board.by else builders.get(board.protocol, _plain)
+    return [table for table in builder(board) if table.rows]
 
 
-def _with_average(
-    board: Board, kind: str, columns: list[str], cells: dict[str, dict[Row, list[Cell]]]
-) -> Iterator[Table]:
+def _with_average(board: Board, columns: list[str], cells: dict[str, dict[Row, list[Cell]]]) -> Iterator[Table]:
     """A table a dataset, after one of averages for the rows that have all 11."""
-    complete = [
-        row
-        for row in board.groups
-        if all(name in cells and any(c.seeds for c in cells[name][row]) for name in BENCHMARKS)
-    ]
-    averages = {}
-    for row in complete:
-        own = [Cell.combined([cells[name][row][i] for name in BENCHMARKS]) for i in range(len(columns))]
-        if kind == "base2new":
-            own[2] = Cell.combined(own[:2], harmonic=True)
-        for cell, column in zip(own, columns, strict=True):
-            metric, shots = (column.lower(), None) if kind == "base2new" else ("accuracy", int(column.split()[0]))
-            board.with_published(cell, kind, row, AVERAGE, metric, shots)
-        averages[row] = own
-    table = board.table(kind, f"{TITLES[kind]}: average of 11 datasets", AVERAGE, columns, averages)
-    if left_out := [board.labels[row] for row in board.groups if row not in complete]:
-        table.notes.append(f"No average from fewer than 11 datasets: {some(left_out)}.")
+    kind, title, averages = board.protocol, TITLES[board.protocol], {}
+    keys = [(c.lower(), None) for c in columns] if kind == "base2new" else [("accuracy", k) for k in board.shots]
+    for row in board.labels:
+        parts = [cells[name][row] for name in BENCHMARKS if name in cells]
+        if len(parts) == len(BENCHMARKS) and (row.quoted or all(any(cell.seeds for cell in part) for part in parts)):
+            means = [Cell.combined(column) for column in zip(*parts, strict=True)]
+            if kind == "base2new":
+                means[2] = Cell.combined(means[:2], harmonic=True)
+            pairs = zip(means, keys, strict=True)
+            averages[row] = [board.with_published(cell, kind, row, AVERAGE, *key) for cell, key in pairs]
+    table = board.table(kind, f"{title}: average of 11 datasets", title, AVERAGE, columns, averages)
+    if lacking := [board.label(row) for row in board.labels if row not in averages]:
+        table.notes.append(f"No average from fewer than 11 datasets: {some(lacking)}.")
     yield table
     for dataset, rows in cells.items():
-        yield board.table(kind, f"{TITLES[kind]}: {dataset}", dataset, columns, rows)
+        yield board.table(kind, f"{title}: {{}}", title, dataset, columns, rows)
 
 
 def _base_to_new(board: Board) -> Iterator[Table]:
@@ -72,84 +46,75 @@ def _base_to_new(board: Board) -> Iterator[Table]:
         halves = [board.cell("base2new", row, dataset, metric) for metric in ("base", "new")]
         return [*halves, board.with_published(Cell.combined(halves, harmonic=True), "base2new", row, dataset, "h")]
 
-    cells = {dataset: {row: three(row, dataset) for row in board.groups} for dataset in board.datasets}
-    return _with_average(board, "base2new", ["Base", "New", "H"], cells)
+    cells = {dataset: {row: three(row, dataset) for row in board.labels} for dataset in board.datasets}
+    return _with_average(board, ["Base", "New", "H"], cells)
 
 
 def _few_shot(board: Board) -> Iterator[Table]:
+    shots = board.shots
     cells = {
-        dataset: {
-            row: [board.cell("fewshot", row, dataset, "accuracy", k) for k in board.shots] for row in board.groups
-        }
+        dataset: {row: [board.cell("fewshot", row, dataset, "accuracy", k) for k in shots] for row in board.labels}
         for dataset in board.datasets
     }
-    return _with_average(board, "fewshot", [f"{k} shot{'s' * (k != 1)}" for k in board.shots], cells)
+    return _with_average(board, [shots_text(k) for k in shots], cells)
 
 
 def _transfer(board: Board) -> Iterator[Table]:
     """In `xd` a run has a metric for each target; in `transfer` each target is a run."""
-    whole = board.protocol == "transfer"
-    scored = set(board.datasets) if whole else {m for own in board.groups.values() for s in own for m in s.metrics}
-    others = sorted(scored - {"accuracy", *BENCHMARKS[1:], *IMAGENET_VARIANTS})
-    kinds = {
-        "xd": ("Cross-dataset", BENCHMARKS[1:]),
-        "dg": ("Domain generalisation", IMAGENET_VARIANTS),
-        "scores": ("Transfer", others),
-    }
-    for source in [""] if whole else board.datasets:
+    for source in [""] if board.protocol == "transfer" else board.datasets:
+        runs = [score for row in board.labels for score in row.scores if score.dataset == source]
+        scored = {metric for score in runs for metric in score.metrics} if source else set(board.datasets)
+        others = sorted(scored - {"accuracy", *BENCHMARKS[1:], *IMAGENET_VARIANTS})
+        kinds = {
+            "xd": ("Cross-dataset", BENCHMARKS[1:]),
+            "dg": ("Domain generalisation", IMAGENET_VARIANTS),
+            "scores": ("Transfer", others),
+        }
         for kind, (title, targets) in kinds.items():
             present = [target for target in targets if target in scored]
+            if not present and not (kind == "xd" and scored <= {"accuracy"}):
+                continue
             averaged = kind != "scores" and len(present) == len(targets)
             known = kind if source in ("", "imagenet") else ""  # what is published starts from ImageNet
             rows = {}
-            for row in board.groups if present else []:
-                own = [board.cell(known, row, source or t, "accuracy" if whole else t, target=t) for t in present]
+            for row in board.labels:
+                cells = [board.cell(known, row, source or t, t if source else "accuracy", target=t) for t in present]
                 if averaged:
-                    own.append(board.with_published(Cell.combined(own), known, row, AVERAGE, "accuracy"))
-                rows[row] = own if whole else [board.cell(known, row, source, "accuracy"), *own]
-            columns = [*([] if whole else [f"{source} (source)"]), *present, *(["Average"] if averaged else [])]
-            yield board.table(kind, f"{title} from {source or 'saved prompts'}", source, columns, rows)
+                    cells.append(board.with_published(Cell.combined(cells), known, row, AVERAGE, "accuracy"))
+                rows[row] = [board.cell(known, row, source, "accuracy"), *cells] if source else cells
+            columns = [*([f"{source} (source)"] if source else []), *present, *(["Average"] if averaged else [])]
+            origin = "{}" if source else "saved prompts"
+            yield board.table(kind, f"{title} from {origin}", title, source, columns, rows)
 
 
 def _plain(board: Board) -> Iterator[Table]:
-    rows = {row: [board.cell(board.protocol, row, name, "accuracy") for name in board.datasets] for row in board.groups}
-    yield board.table("scores", TITLES[board.protocol], "", board.datasets, rows)
+    datasets, title = board.datasets, TITLES.get(board.protocol, board.protocol)
+    rows = {row: [board.cell(board.protocol, row, name, "accuracy") for name in datasets] for row in board.labels}
+    yield board.table("scores", title, title, "", datasets, rows)
 
 
-def _full_key(by: str, scores: Sequence[Score]) -> str:
-    known = sorted({key for score in scores for key in score.results.get("settings", {})})
-    matches = [key for key in known if f".{key}".endswith(f".{by.upper()}")]
-    if len(matches) != 1:
-        raise UserError(
-            f"--by {by} could be {' or '.join(matches)}."
-            if matches
-            else f"No run has a setting {by}.{suggest(by, known)}"
-        )
-    return matches[0]
+def _sweeps(board: Board) -> Iterator[Table]:
+    """A column for each value of the setting `board.by`."""
+    key, measure = board.by, "H" if board.protocol == "base2new" else "Accuracy"
+    by_shots = board.protocol == "fewshot" and key != SHOTS
+    found: dict[tuple[str, int], dict[tuple[Row, object], list[Score]]] = defaultdict(lambda: defaultdict(list))
+    for row in board.labels:
+        for score in row.scores:
+            if (value := score.settings.get(key)) is not None:
+                found[score.dataset, score.shots if by_shots else 0][row, value].append(score)
+    for (dataset, shots), scores in sorted(found.items()):
+        values = sorted({value for _, value in scores}, key=_numbers_first)
+        cells = {row: [_headline(board, scores.get((row, value), [])) for value in values] for row in board.labels}
+        by = f"by {key}, {shots_text(shots)}" if by_shots else f"by {key}"
+        title = f"{measure} on {{}} {by}"
+        yield board.table("sweep", title, f"{measure} {by}", dataset, [shown(value) for value in values], cells)
 
 
-def _sweeps(board: Board, key: str) -> Iterator[Table]:
-    for dataset in board.datasets:
-        found: dict[tuple[Row, int], dict[str, list[Score]]] = defaultdict(lambda: defaultdict(list))
-        values = {}
-        for (row, own_dataset, shots), own in board.scores.items():
-            for score in own if own_dataset == dataset else []:
-                if (value := score.results.get("settings", {}).get(key)) is not None:
-                    values[shown(value)] = value
-                    found[row, 0 if key == "DATASET.NUM_SHOTS" else shots][shown(value)].append(score)
-        columns = sorted(values, key=lambda name: values[name] if isinstance(values[name], int | float) else name)
-        title = f"{'H' if board.protocol == 'base2new' else 'Accuracy'} on {dataset} by {key}"
-        table, several = board.table("sweep", title, dataset, columns, {}), len({shots for _, shots in found}) > 1
-        for (row, shots), by_value in found.items():
-            label = board.labels[row] + (f", {shots} shots" if several and board.protocol == "fewshot" else "")
-            table.rows[label] = [_headline(by_value[column], board.protocol) for column in columns]
-        if lacking := sum(count for (_, name, _), count in board.missing.items() if name == dataset):
-            table.notes.append(f"{lacking} planned runs have no result.")
-        yield table
+def _numbers_first(value: object) -> tuple[bool, float, str]:
+    return (False, value, "") if isinstance(value, int | float) else (True, 0, shown(value))
 
 
-def _headline(scores: Sequence[Score], protocol: str) -> Cell:
-    def cell(metric: str) -> Cell:
-        return Cell.of([score.metrics[metric] for score in scores], collapsed=sum(score.collapsed for score in scores))
-
-    return Cell.combined([cell("base"), cell("new")], harmonic=True) if protocol == "base2new" else cell("accuracy")
+def _headline(board: Board, scores: Sequence[Score]) -> Cell:
+    if board.protocol == "base2new":
+        return Cell.combined([board.mean_of(scores, "base"), board.mean_of(scores, "new")], harmonic=True)
+    return board.mean_of(scores, "accuracy")
