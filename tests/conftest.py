@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from helpers import TEXT, VISION, Command, write_split_dataset
 
@@ -112,3 +113,16 @@ def plugins(monkeypatch, tmp_path):
 
     yield forget
     forget()
+
+
+@pytest.fixture(scope="session")
+def companion(tmp_path_factory):
+    """The name of a random ViT of timm, with four narrow layers."""
+    folder, sizes = (
+        tmp_path_factory.mktemp("companion"),
+        {"patch_size": 56, "embed_dim": 24, "depth": 4, "num_heads": 2},
+    )
+    torch.manual_seed(0)
+    model = timm.create_model("vit_small_patch14_dinov2", img_size=224, **sizes)
+    timm.models._hub.save_for_hf(model, folder, model_args={"img_size": 224, **sizes}, safe_serialization=True)
+    return f"timm:{folder}"

@@ -112,7 +112,7 @@ def test_a_large_class_does_not_swallow_small_ones():
 def test_a_block_of_noise_loses_weight():
     mix = World(5, noise=2).fit([16] * 5).choice.mix
     assert mix.sum() == pytest.approx(1)
-    assert mix[2] < 0.6 * mix[1]
+    assert mix[2] < 0.22 and mix[1] > 0.3  # with no evidence, each has 0.27
 
 
 def test_probabilities_are_calibrated():

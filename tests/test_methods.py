@@ -31,6 +31,7 @@ from vlprompt.model.method import Head
 from vlprompt.train.trainer import Trainer
 
 LABELS = [0, 5, 2, 2]
+SOLVED = ("LinearProbe", "KernelProbe")  # these take no steps
 
 
 def ready(name, tiny, teacher, **own):
@@ -42,7 +43,7 @@ def ready(name, tiny, teacher, **own):
     return trainer, inputs_for(trainer, images, LABELS, F.normalize(torch.randn(4, frozen.width), dim=-1))
 
 
-@pytest.mark.parametrize("name", [name for name in LEARNERS if name != "CLIPLoRA"])
+@pytest.mark.parametrize("name", [name for name in LEARNERS if name not in ("CLIPLoRA", "KernelProbe")])
 def test_loss_and_gradients_equal_those_on_the_plain_towers(name, tiny, teacher):
     trainer, inputs = ready(name, tiny, teacher)
     fast = trainer.forward(inputs)["loss"]
@@ -71,7 +72,7 @@ def test_a_run_can_be_reported_and_its_prompts_predict_what_it_scored(name, comm
     assert results["learned_parameters"] == sum(tensor.numel() for tensor in command.prompts().values())
 
 
-@pytest.mark.parametrize("name", [name for name in LEARNERS if name != "LinearProbe"])
+@pytest.mark.parametrize("name", [name for name in LEARNERS if name not in SOLVED])
 def test_a_run_stopped_again_and_again_ends_as_an_undisturbed_one(name, command, tmp_path, monkeypatch):
     command.run(name, "TEST.NO_TEST", True, "--output", tmp_path / "whole")
     inputs = Trainer.inputs

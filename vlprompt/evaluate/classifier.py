@@ -68,8 +68,8 @@ class MethodClassifier:
 
     def _features(self, blocks: Sequence[Sequence[View]]) -> Iterator[Tensor]:
         cfg, method, workers = self.cfg, self.method, self.cfg.DATALOADER.NUM_WORKERS
-        if method.frozen_images:
-            return Features(method.clip, self.transform, workers).by_image(blocks)
+        if fixed := method.fixed_features(self.transform, workers):
+            return fixed.by_image(blocks)
         # These are cached too, so that a long evaluation that is killed goes on where it was.
         code = TRAINER_REGISTRY.get(cfg.TRAINER.NAME).code.digest
         key = files.digest(tensors_digest(method.learned()), code, method.cfg, method.classes.names, cfg.SEED)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import open_clip
+import timm
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     EntryNotFoundError,
@@ -24,6 +25,8 @@ from vlprompt.model.weight_files import check_weights, choose_weights, for_trans
 
 CONFIG_FILE = "open_clip_config.json"
 OPENAI_ON_HUB = "openai/clip-"  # all in the format of transformers
+TIMM = "timm:"  # begins the name of an image tower with no text tower
+TIMM_WEIGHTS = "model.safetensors"
 TOKENIZER_FILES = ["config.json", "tokenizer*", "special_tokens_map.json", "vocab.*", "merges.txt", "*.model"]
 
 
@@ -77,7 +80,12 @@ class Entry:
 
 @cache
 def look_up(name: str) -> Entry:
-    """`name` is ARCHITECTURE, ARCHITECTURE:TAG, ARCHITECTURE:FILE, hf-hub:REPOSITORY or local-dir:FOLDER."""
+    """
+    `name` is ARCHITECTURE, ARCHITECTURE:TAG, ARCHITECTURE:FILE, hf-hub:REPOSITORY or local-dir:FOLDER.
+    An image tower alone is timm:MODEL or timm:FOLDER.
+    """
+    if name.startswith(TIMM):
+        return _in_timm(name.removeprefix(TIMM))
     head, _, tail = name.partition(":")
     schemes = {"hf-hub": _on_hub, "local-dir": _in_folder}
     entry = schemes[head](tail) if head in schemes else _built_in(head, tail)
@@ -165,6 +173,17 @@ def _in_folder(path: str) -> Entry:
     if not weights or not (folder / CONFIG_FILE).is_file():
         raise UserError(f"The backbone's folder {folder} must hold {CONFIG_FILE} and a file of weights.")
     return Entry(f"local-dir:{folder}", f"local-dir:{folder}", {"file": str(weights)})
+
+
+def _in_timm(model: str) -> Entry:
+    folder = Path(model).expanduser().resolve()
+    if (folder / TIMM_WEIGHTS).is_file():
+        return Entry(f"{TIMM}{folder}", f"local-dir:{folder}", {"file": str(folder / TIMM_WEIGHTS)})
+    known = timm.list_pretrained()
+    if model not in known:
+        raise UserError(f"timm has no model {model!r}, and no such folder holds {TIMM_WEIGHTS}.{suggest(model, known)}")
+    repository = timm.get_pretrained_cfg_value(model, "hf_hub_id")
+    return Entry(f"{TIMM}{model}", model, {"hf_hub": f"{repository}/{TIMM_WEIGHTS}"})
 
 
 def _unavailable(name: str, error: Exception) -> UserError:

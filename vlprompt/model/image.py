@@ -1,9 +1,11 @@
 """The image tower."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from open_clip.transformer import VisionTransformer
+from timm.models import vision_transformer as timm_vit
 from torch import Tensor
 
 from vlprompt.errors import UserError
@@ -41,8 +43,23 @@ class ImageTower(Tower):
         tensors = [] if prompts is None else [prompts.input.to(self.dtype), *prompts.deep_tensors(self.dtype)]
         if torch.compiler.is_exporting():  # chunks would fix the batch size
             return self._encode(images, *tensors)
-        chunks = images.to(self.dtype).chunk(-(-len(images) * self.rows // self.budget.chunk))
-        return torch.cat(self.bounded([Job(len(part) * self.rows, self._encode, [part, *tensors]) for part in chunks]))
+        jobs = [Job(len(part) * self.rows, self._encode, [part, *tensors]) for part in self._chunks(images)]
+        return torch.cat(self.bounded(jobs))
+
+    @property
+    def patch_shape(self) -> tuple[int, int]:
+        """The depth and width of a plain ViT, open_clip's or timm's, however it is pooled. Zeros for other towers."""
+        if type(self.visual) is VisionTransformer:
+            return len(self.visual.transformer.resblocks), self.visual.conv1.out_channels
+        trunk = getattr(self.visual, "trunk", None)
+        return (len(trunk.blocks), trunk.embed_dim) if isinstance(trunk, timm_vit.VisionTransformer) else (0, 0)
+
+    def with_middle(self, images: Tensor, layers: Sequence[int]) -> list[Tensor]:
+        """Features [B, E], then the mean patch token [B, W] after each of `layers`, which do not include the last."""
+        if torch.compiler.is_exporting():
+            return self._with_middle(images, layers)
+        parts = [self._with_middle(part, layers) for part in self._chunks(images)]
+        return [torch.cat(outputs) for outputs in zip(*parts, strict=True)]
 
     def plain(self, images: Tensor, callback: Callback | None = None) -> Tensor:
         """Every row's output [B, N, W], the class token's first. `read` turns rows into features."""
@@ -50,6 +67,26 @@ class ImageTower(Tower):
 
     def read(self, rows: Tensor) -> Tensor:
         return (self.visual.ln_post(rows) @ self.visual.proj).float()
+
+    def _chunks(self, images: Tensor) -> Sequence[Tensor]:
+        return images.to(self.dtype).chunk(-(-len(images) * self.rows // self.budget.chunk))
+
+    def _with_middle(self, images: Tensor, layers: Sequence[int]) -> list[Tensor]:
+        if not layers:
+            return [self._encode(images)]
+        if not (self.promptable and self.fast):
+            found = self.visual.forward_intermediates(images, list(layers), output_fmt="NLC")
+            return [found["image_features"].float(), *(x.float().mean(1) for x in found["image_intermediates"])]
+        means = []
+
+        def watch(layer: int, rows: Tensor) -> None:
+            if layer in layers:
+                means.append(rows[:, 1:].float().mean(1))
+
+        return [
+            self.read(run_layers(self.blocks, self._embed(images), [], _attend, self.class_row, watch)[:, 0]),
+            *means,
+        ]
 
     def _encode(self, images: Tensor, *prompts: Tensor) -> Tensor:
         if not self.promptable:

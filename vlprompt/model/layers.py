@@ -1,6 +1,6 @@
 """CLIP's transformer layers, on open_clip's weights, computing only the rows that reach the answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -20,12 +20,20 @@ class Attend(Protocol):
         """[G, queries, W] and [G, N, 2W] to [G, queries, W]. If `last`, the queries are the read-out rows."""
 
 
-def run_layers(blocks: Sequence[Block], x: Tensor, prompts: Sequence[QKV], attend: Attend, readout: Tensor) -> Tensor:
+def run_layers(
+    blocks: Sequence[Block],
+    x: Tensor,
+    prompts: Sequence[QKV],
+    attend: Attend,
+    readout: Tensor,
+    watch: Callable[[int, Tensor], None] | None = None,
+) -> Tensor:
     """
     The last layer's output [G, len(readout), W] at the rows `readout` of `x` [G, N, W].
 
     `prompts[i]` are rows that stand before `x` at layer i. While the next layer is going to overwrite them,
-    they only lend keys and values; at the last prompted layer they join `x`.
+    they only lend keys and values; at the last prompted layer they join `x`. `watch` is given each layer's number
+    and output.
     """
     rows, width = x.shape[1:]
     query, key, value = (slice(i * width, (i + 1) * width) for i in range(3))
@@ -49,6 +57,8 @@ def run_layers(blocks: Sequence[Block], x: Tensor, prompts: Sequence[QKV], atten
         attended = attend(q, kv, block.attn.num_heads, last)
         x = x + block.ls_1(linear(attended, block.attn.out_proj.weight, block.attn.out_proj.bias))
         x = x + block.ls_2(_mlp(block.mlp, block.ln_2(x)))
+        if watch:
+            watch(i, x)
     return x
 
 

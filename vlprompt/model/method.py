@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from yacs.config import CfgNode
 
 from vlprompt.classes import Classes
+from vlprompt.data.transforms import Transform
 from vlprompt.devices import send
 from vlprompt.errors import UserError
 from vlprompt.model.backbone import Backbone
+from vlprompt.model.features import Features
 from vlprompt.model.prompts import Prompts
 from vlprompt.model.tokens import Piece, Text
 
@@ -94,6 +96,10 @@ class Method(nn.Module):
         """[B, C] from the features of both. `seen` says whether to score classes as ones it was trained on."""
         cosines = torch.einsum("be,bce->bc", images, classes) if self.conditional else images @ classes.T
         return self.clip.scale * cosines
+
+    def fixed_features(self, transform: Transform, workers: int) -> Features | None:
+        """`image_features` through the cache, if nothing learned changes them, so that all runs share them."""
+        return Features(self.clip, transform, workers) if self.frozen_images else None
 
     # What the engine calls, and helpers
 

@@ -1,0 +1,128 @@
+"""
+KernelProbe, our own method: kernel ridge regression on what zero-shot leaves unexplained, in closed form.
+
+ProKeR (Bendou et al., 2025) fits that residual on the final feature, and LAMP (arXiv 2610.22182) adds middle layers,
+choosing on validation images. We choose by exact leave-one-out, so there are no validation images and no gradient.
+Classes with no training images get the centred zero-shot score. See docs/kernel-probe.md.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from yacs.config import CfgNode
+
+from vlprompt import TRAINER_REGISTRY, Method, Trainer, Training
+from vlprompt.classes import Classes
+from vlprompt.data.transforms import Transform
+from vlprompt.model.backbone import Backbone
+from vlprompt.model.ensemble import ensemble
+from vlprompt.model.features import Features
+from vlprompt.model.kernel import KernelHead
+from vlprompt.model.kernel_centring import choose_centre, joined
+from vlprompt.model.kernel_features import LayeredFeatures
+from vlprompt.model.kernel_fit import KernelFit, fit_kernel
+from vlprompt.model.tokens import Text
+
+
+class KernelProbeModel(Method):
+    """An image's features are D wide, and the first E are the backbone's own. It was trained on S classes."""
+
+    start = "zero-shot"
+    texts: Tensor  # [S, E], so that the trained classes need no text tower
+    centre: Tensor  # [E]
+    familiarities: Tensor  # the training images' leave-one-out values, sorted; empty without FAMILIARITY
+
+    def __init__(self, cfg: CfgNode, clip: Backbone, classes: Classes) -> None:
+        super().__init__(cfg, clip, classes)
+        self.towers = LayeredFeatures(clip, cfg.COMPANION)
+        for name in ("texts", "centre", "familiarities", *KernelHead._fields):
+            self.register_buffer(name, torch.empty(0))
+
+    def image_features(self, images: Tensor) -> Tensor:
+        return self.towers(images)
+
+    def fixed_features(self, transform: Transform, workers: int) -> Features:
+        return self.towers.cached(transform, workers)
+
+    def tokenize(self, classes: Classes) -> Text:
+        """No tokens: `class_features` encodes only the classes that need it."""
+        return Text(classes, np.zeros((len(classes), 0), int), np.zeros(len(classes), int))
+
+    def layout(self) -> str:
+        return ""
+
+    def class_features(self, text: Text, images: Tensor | None = None) -> Tensor:
+        """[C, E + 1]: each class's text feature, then its label in training, or -1."""
+        labels = text.classes.among(self.classes)
+        by_name = Classes(text.classes.names).among(Classes(self.classes.names))
+        if text.classes.dataset != self.classes.dataset and min(by_name) >= 0:
+            labels = by_name  # other images of the trained classes, as in domain generalisation
+        features = self.texts[labels]
+        if unseen := [column for column, label in enumerate(labels) if label < 0]:
+            names = tuple(text.classes.names[column] for column in unseen)
+            features[unseen] = self.encode(replace(text.classes, names=names))
+        return torch.cat([features, features.new_tensor(labels)[:, None]], dim=1)
+
+    def logits(self, images: Tensor, classes: Tensor, seen: bool) -> Tensor:
+        texts, labels = classes[:, :-1], classes[:, -1].long()
+        centred = self.clip.scale * (images[:, : self.clip.width] - self.centre) @ texts.T
+        trained = self.head.logits(self.head.kernel(images, self.towers.blocks), self.zero_shot(images))
+        return joined(trained.index_select(1, labels.clamp(min=0)), centred, labels >= 0)
+
+    def familiarity(self, images: Tensor) -> Tensor:
+        """[B], low for an image that is like no trained class. It needs FAMILIARITY."""
+        return self.head.familiarity(self.head.kernel(images, self.towers.blocks), self.zero_shot(images))
+
+    def zero_shot(self, images: Tensor) -> Tensor:
+        """Plain zero-shot logits [B, S]."""
+        return self.clip.scale * images[:, : self.clip.width] @ self.texts.T
+
+    def encode(self, classes: Classes) -> Tensor:
+        return ensemble(self.clip, classes.fill([classes.template]))
+
+    @property
+    def head(self) -> KernelHead:
+        return KernelHead(*(getattr(self, name) for name in KernelHead._fields))
+
+
+@TRAINER_REGISTRY.register()
+class KernelProbe(Trainer):
+    """Kernel regression on frozen features from several layers, started from zero-shot, in closed form."""
+
+    module = KernelProbeModel
+    defaults = {"COMPANION": "", "FAMILIARITY": False}
+    model: KernelProbeModel
+    groups: Tensor | None = None  # a caller may mark the training images that are copies of each other
+    left_out: KernelFit  # after `fit`
+
+    def other_towers(self) -> dict[str, str]:
+        return {"companion": self.settings.COMPANION} if self.settings.COMPANION else {}
+
+    def uses_validation(self) -> bool:
+        return False
+
+    def given(self) -> list[str]:
+        return ["a second image tower"] if self.settings.COMPANION else []
+
+    def fit(self, training: Training) -> None:
+        model, items, plain = self.model, self.dataset.images_of("train"), self.frozen_features()
+        model.texts = model.encode(model.classes)
+        features = model.fixed_features(plain.transform, plain.workers).of(items, by_image=self.dataset.grows)
+        labels = torch.tensor([item.label for item in items], device=self.device)
+        model.centre, share = choose_centre(features[:, : model.clip.width], labels, model.texts, model.clip.scale)
+        zero_shot, familiarity = model.zero_shot(features), self.settings.FAMILIARITY
+        fit = fit_kernel(features, model.towers.blocks, zero_shot, labels, self.groups, familiarity=familiarity)
+        for name, tensor in fit.head._asdict().items():
+            setattr(model, name, tensor)
+        if familiarity:
+            model.familiarities = fit.familiarity[fit.measured].sort().values
+        self.left_out = fit
+
+        chosen = {"ridge": fit.choice.ridge, "trust": fit.head.trust.item(), "sharpness": fit.head.sharpness.item()}
+        chosen |= {"centring": share, **{f"mix_{i}": weight for i, weight in enumerate(fit.choice.mix.tolist())}}
+        if fit.measured.any():
+            chosen["left_out_accuracy"] = 100 * (fit.scores.argmax(-1) == labels)[fit.measured].float().mean().item()
+        training.solved(len(items), **chosen)
+        training.say(", ".join(f"{name} {value:.3g}" for name, value in chosen.items()))

@@ -1,0 +1,86 @@
+"""Frozen image features from several layers of a backbone and, beside it, of a companion with no text tower."""
+
+from functools import lru_cache
+from typing import Any
+
+import timm
+import torch
+import torch.nn.functional as F
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor
+
+from vlprompt import contents, files
+from vlprompt.data.transforms import Transform
+from vlprompt.errors import UserError, one_line
+from vlprompt.model.backbone import Backbone
+from vlprompt.model.catalog import TIMM, look_up
+from vlprompt.model.features import Features
+from vlprompt.model.kernel import Block
+
+DEPTHS = (3 / 12, 6 / 12, 9 / 12, 11 / 12)  # of the middle layers that are read
+
+
+class LayeredFeatures:
+    """
+    Each tower's unit-norm output, then its mean patch token after each middle layer. The backbone comes first.
+    A backbone that is not a ViT gives only its output.
+
+    companion: empty, or a ViT as timm:NAME. It sees the backbone's crop, in its own normalisation.
+    """
+
+    def __init__(self, clip: Backbone, companion: str = "") -> None:
+        depth, width = clip.image.patch_shape
+        self.clip, self.layers = clip, _middle_layers(depth)
+        self.blocks = [Block(clip.width, True), *(Block(width, False) for _ in self.layers)]
+        self.companion, self.key = None, files.digest("layered", self.layers)
+        if companion:
+            weights = contents.digest(look_up(companion).weights())
+            self.companion = model = _load_companion(companion, weights, clip.transform(photos=False).size, clip.device)
+            self.companion_layers = _middle_layers(len(model.blocks))
+            self.blocks += [
+                Block(model.embed_dim, True),
+                *(Block(model.embed_dim, False) for _ in self.companion_layers),
+            ]
+            (mean, std), (new_mean, new_std) = (
+                torch.tensor([given["mean"], given["std"]], device=clip.device)[..., None, None]
+                for given in (clip.preprocessing, model.pretrained_cfg)
+            )
+            self.gain, self.shift = std / new_std, (mean - new_mean) / new_std
+            self.key = files.digest(self.key, weights, self.companion_layers, timm.__version__)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """[B, the blocks' widths in all] from images in the backbone's normalisation."""
+        output, *middle = self.clip.image.with_middle(images, self.layers)
+        parts = [F.normalize(output, dim=-1), *middle]
+        if self.companion is not None:
+            images = images * self.gain + self.shift
+            rows, middle = self.companion.forward_intermediates(images, self.companion_layers, output_fmt="NLC")
+            parts += [F.normalize(self.companion.forward_head(rows), dim=-1), *(layer.mean(1) for layer in middle)]
+        return torch.cat(parts, dim=-1)
+
+    def cached(self, transform: Transform, workers: int) -> Features:
+        return Features(self.clip, transform, workers, self, self.key)
+
+
+@lru_cache(maxsize=1)
+def _load_companion(name: str, digest: str, size: tuple[int, int], device: torch.device) -> Any:
+    """Frozen, in float32, for images of that size. The weights' `digest` only keys the cache."""
+    entry = look_up(name)
+    if not entry.name.startswith(TIMM):
+        raise UserError(f"A companion is a ViT of timm, such as {TIMM}vit_small_patch14_dinov2.lvd142m, not {name}.")
+    overlay = None if "file" in entry.source else {"file": str(entry.weights())}  # so timm does not ask the hub
+    try:
+        with torch.random.fork_rng(devices=[]):
+            model = timm.create_model(
+                entry.architecture, pretrained=True, pretrained_cfg_overlay=overlay, num_classes=0, img_size=size
+            )
+    except Exception as error:  # timm and safetensors raise many kinds
+        raise UserError(f"The companion {name} could not be loaded as a ViT: {one_line(error)}") from None
+    if not isinstance(model, VisionTransformer):
+        raise UserError(f"The companion {name} is not a plain ViT.")
+    return model.eval().requires_grad_(False).to(device)
+
+
+def _middle_layers(depth: int) -> list[int]:
+    """Counted from 0. The last layer is never one: its output is the tower's."""
+    return sorted({round(share * depth) - 1 for share in DEPTHS} & set(range(depth - 1)))
