@@ -11,6 +11,7 @@ setup(
     package_data={
         "vlprompt": ["py.typed"],
         "vlprompt.reports": ["*.csv", "*.yaml", "*.json"],
+        "vlprompt.model": ["*.json", "*.png"],
         "vlprompt.storage": ["*.json"],
         "vlprompt.configs": ["**/*.yaml"],
     },

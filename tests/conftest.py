@@ -10,8 +10,11 @@ from helpers import TEXT, VISION, Command, write_split_dataset
 
 from benchmarks.generated import save_tiny_clip
 from vlprompt import DATASET_REGISTRY, TRAINER_REGISTRY
+from vlprompt.data.transforms import RANDOM_STEPS
 from vlprompt.model.backbone import load_backbone
+from vlprompt.model.behaviour import deviations, for_features
 from vlprompt.registry import _import_plugins
+from vlprompt.runs import behaviour
 from vlprompt.train.trainer import Trainer
 
 
@@ -23,6 +26,8 @@ def isolated(tmp_path_factory):
         for name in ("DATA", "OUTPUT", "SHOTS", "CFG", "INIT", "NPROC", "VLPROMPT_PLUGINS"):
             patch.delenv(name, raising=False)
         patch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+        # These are measured once a process, and must not meet what a test has patched.
+        deviations({**behaviour.for_scoring(), **for_features(RANDOM_STEPS), **behaviour.TRAINING})
         yield
 
 

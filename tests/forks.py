@@ -51,6 +51,13 @@ def cap_files(size):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
+def close_output():
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+    sys.stdout = os.fdopen(1, "w", closefd=False)
+
+
 def die_in_write(number):
     """SIGKILL comes between writing that file and giving it its name. Timing alone would seldom hit this."""
     left = iter(range(number))

@@ -116,7 +116,7 @@ def test_only_training_settings_change_the_folder():
     assert folder(**{"TEST.MAX_PER_CLASS": 3, "DATALOADER.NUM_WORKERS": 1, "OPTIM.LR": "2.5e-3"}) == folder()
     assert len({folder(), folder(**{"OPTIM.LR": 1}), folder(**{"TRAINER.RPP.KD_WEIGHT": 2})}) == 3
     with pytest.raises(UserError, match="no effect"):
-        folder(**{"TRAINER.IVLP.N_CTX_TEXT": 2})
+        folder(**{"TRAINER.MAPLE.N_CTX": 2})
 
 
 def test_the_schedule():

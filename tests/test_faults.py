@@ -4,18 +4,21 @@ import errno
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
-from forks import cap_files, finish, start
+from forks import cap_files, close_output, finish, start
 from helpers import assert_identical, write_image, write_split_dataset
 from safetensors.torch import load_file
 
-from vlprompt import cache, files
+from vlprompt import cache, files, lock
+from vlprompt.storage.folder import RunFolder
 
 
 @pytest.mark.parametrize(
@@ -135,3 +138,56 @@ def test_read_only_data_cache_and_output(command, tmp_path, monkeypatch):
     assert re.search("Permission denied.*shelf/output", line)
     assert "1 done, 0 running" in unprivileged("status", "shelf/output").stdout
     assert "CoOp" in unprivileged("report", "shelf/output").stdout
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_with_no_locks(command, monkeypatch, number):
+    def refuse(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    held = Path(command.run("CoOp", "--dry-run").out.rpartition(": ")[0])
+    with RunFolder(held).locked():
+        assert "1 done, 1 running elsewhere" in command.run("CoOp", "--seed", "1,2").out
+        assert "1 done, 1 running" in command("status", command.output).out
+    assert "2 runs: 2 done" in command.run("CoOp", "--seed", "1,2").out
+
+
+def test_the_lease_of_a_process_that_died_elsewhere_runs_out(monkeypatch):
+    monkeypatch.setattr("fcntl.flock", Mock(side_effect=OSError(errno.ENOSYS, "")))
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 0.6)
+    with RunFolder("run").locked():
+        marker = Path("run/.lease").read_text()
+    Path("run/.lease").write_text(marker.replace(socket.gethostname(), "another-node"))
+    os.utime("run/.lease", (0, 0))
+    assert RunFolder("run").state() == "waiting"
+    with RunFolder("run").locked():
+        assert RunFolder("run").state() == "running"
+
+
+def test_runs_go_on_when_nobody_reads_their_output(command):
+    assert finish(start(command.words("CoOp", "--seed", "1,2"), close_output)) in (0, 141)
+    assert "2 done, 0 running, 0 failed" in command("status", command.output).out
+
+
+def test_other_peoples_files_get_the_right_advice(command, plugins):
+    Path("model.pth.tar-5").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    assert "git lfs pull" in command.refused("import", "model.pth.tar-5", "-o", "a.safetensors")
+    words = [
+        "train",
+        "--root",
+        command.root,
+        "--trainer",
+        "CoOp",
+        "--backbone",
+        command.tiny,
+        "DATASET.NAME",
+        "eurosat",
+    ]
+    words += ["--output-dir", "runs/seed1", "OPTIM.MAX_EPOCH", 0]
+    command(*words)
+    assert "such as runs/seed1" in command.refused(*words, "--eval-only", "--model-dir", "runs")
+    assert command.refused(*words, "OPTIM.LR", 1).endswith("or keep both with another --output-dir.")
+    assert "a photo of {}" in command.refused(*words, "DATASET.TEMPLATE", "a photo of {c}")
+    Path("theirs.py").write_text("import dassl.not_there")
+    assert "docs/dassl.md" in command.refused("list", "--plugin", "theirs.py")

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 import vlprompt
 from vlprompt import UserError, files
 from vlprompt.interop.checkpoints import read_prompts
+from vlprompt.runs.run import Run
 from vlprompt.settings import recipes
 from vlprompt.storage import tensor_file
 
@@ -39,12 +40,12 @@ def test_a_checkpoint_resumes(command, tiny):
     options = ["TRAINER.COOP.N_CTX", 2]
     command.run("CoOp", *options)
     folder = command.folder()
-    now = files.read_record(folder / "identity.json")
+    data = Run(recipes.from_config(folder / "config.yaml", {})).identity.earlier_data
     shutil.rmtree(folder)
     shutil.copytree(STORED / "stopped", folder)
     stored = files.read_record(folder / "identity.json")
     stored["settings"]["MODEL.BACKBONE.NAME"] = tiny
-    files.write_json(folder / "identity.json", {**stored, "data": now["data"]})
+    files.write(folder / "identity.json", json.dumps({**stored, "data": data}))
     first_epoch = tensor_file.read_nested(folder / "checkpoint.safetensors")["progress"]["history"]["loss"]
     assert "Resuming after step 4 of 9" in command.run("CoOp", *options).out
     assert (command.results()["train_loss"][:1], len(command.results()["train_loss"])) == (first_epoch, 3)
@@ -67,9 +68,9 @@ def test_saved_outputs():
 
 
 def test_files_from_a_newer_version_are_refused(command):
-    save_file({}, "new.safetensors", {"format_version": "2"})
-    files.write(Path("out/seed1/results.json"), '{"format_version": 2}')
+    save_file({}, "new.safetensors", {"format_version": "3"})
+    files.write(Path("out/seed1/results.json"), '{"format_version": 3}')
     assert "Upgrade vlprompt" in command.refused("report", "out")
     for read in (read_prompts, tensor_file.read_nested):
-        with pytest.raises(UserError, match="has format version 2"):
+        with pytest.raises(UserError, match="has format version 3"):
             read(Path("new.safetensors"))

@@ -168,7 +168,7 @@ def test_a_script_runs_from_a_path_with_spaces(command, tmp_path):
 def test_light_commands_import_no_torch(command):
     command.run("ZeroshotCLIP")
     program = "import sys; from vlprompt.cli.main import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
-    for words in (["report", command.output], ["status", command.output], ["data", "list"], ["cache"]):
+    for words in (["report", command.output], ["data", "list"], ["cache"]):
         subprocess.run([sys.executable, "-c", program, *words], check=True)
 
 

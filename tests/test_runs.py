@@ -44,7 +44,7 @@ def test_a_base_to_new_run(command):
     base, new, h = (results["metrics"][name] for name in ("base", "new", "h"))
     assert h == pytest.approx(2 * base * new / (base + new))
     assert re.search(rf"base +new +H\n.*\nzero-shot .*\nRPP +{base:.2f} +{new:.2f} +{h:.2f}", printed)
-    assert (results["format_version"], results["counts"], results["init"]) == (1, {"base": 15, "new": 15}, "phrase")
+    assert (results["format_version"], results["counts"], results["init"]) == (2, {"base": 15, "new": 15}, "phrase")
     assert [path.split("/")[0] for path in results["train_images"]] == ["c0", "c0", "c1", "c1", "c2", "c2"]
     preprocessing = json.loads(tensor_file.read(folder / "prompts.safetensors")[1]["preprocessing"])
     assert (preprocessing["interpolation"], preprocessing["mean"]) == ("bicubic", list(open_clip.OPENAI_DATASET_MEAN))

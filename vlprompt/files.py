@@ -11,7 +11,7 @@ from typing import Any
 
 from vlprompt.errors import UserError, one_line
 
-FORMAT_VERSION = 1  # of every file that a run stores: see docs/formats.md
+FORMAT_VERSION = 2  # of every file that a run stores: see docs/formats.md
 MAX_TEXT_BYTES = 256 * 2**20
 
 
@@ -60,7 +60,7 @@ def refuse_to_replace(path: Path, force: bool) -> None:
 
 
 def write_json(path: Path, record: dict[str, Any]) -> None:
-    write(path, json.dumps({"format_version": FORMAT_VERSION, **record}) + "\n")
+    write(path, json.dumps({**record, "format_version": FORMAT_VERSION}) + "\n")
 
 
 def read_record(path: Path) -> dict[str, Any] | None:

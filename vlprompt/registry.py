@@ -1,7 +1,6 @@
 """The registries of trainers and datasets, and the discovery of the modules that fill them."""
 
 import importlib
-import importlib.util
 import os
 import pkgutil
 import sys
@@ -78,12 +77,17 @@ def _import_plugins(plugins: str) -> None:
     for entry in entry_points(group="vlprompt.plugins"):
         entry.load()
     for plugin in filter(None, plugins.split(os.pathsep)):
-        if plugin.endswith(".py"):
-            _import_file(Path(plugin).resolve())
-        elif importlib.util.find_spec(plugin.partition(".")[0]):
-            importlib.import_module(plugin)
-        else:
-            raise UserError(f"The plugin {plugin!r} is neither a .py file nor an installed module.")
+        try:
+            if plugin.endswith(".py"):
+                _import_file(Path(plugin).resolve())
+            else:
+                importlib.import_module(plugin)
+        except ModuleNotFoundError as error:
+            missing = (error.name or "").partition(".")[0]
+            if missing == plugin.partition(".")[0]:
+                raise UserError(f"The plugin {plugin!r} is neither a .py file nor an installed module.") from None
+            advice = "docs/dassl.md says how to install it, or to do without" if missing == "dassl" else "Install it"
+            raise UserError(f"The plugin {plugin} imports {error.name}, which is missing. {advice}.") from None
 
 
 def _import_file(path: Path) -> None:

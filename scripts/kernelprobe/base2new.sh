@@ -1,3 +1,3 @@
 #!/usr/bin/env bash
 # bash scripts/kernelprobe/base2new.sh DATASET SEED [KEY VALUE ...]
-exec bash "$(dirname "${BASH_SOURCE[0]}")/../run.sh" KernelProbe base2new "$@"
+exec bash "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../run.sh" KernelProbe base2new "$@"

@@ -1,3 +1,3 @@
 #!/usr/bin/env bash
 # bash scripts/kernelprobe/fewshot.sh DATASET SHOTS [SEED] [KEY VALUE ...]
-exec bash "$(dirname "${BASH_SOURCE[0]}")/../run.sh" KernelProbe fewshot "$@"
+exec bash "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../run.sh" KernelProbe fewshot "$@"

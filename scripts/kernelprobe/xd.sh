@@ -1,3 +1,3 @@
 #!/usr/bin/env bash
 # bash scripts/kernelprobe/xd.sh SEED [KEY VALUE ...]
-exec bash "$(dirname "${BASH_SOURCE[0]}")/../run.sh" KernelProbe xd "$@"
+exec bash "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../run.sh" KernelProbe xd "$@"

@@ -6,19 +6,40 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from vlprompt.cli.arguments import BACKBONE, OUTPUT, PAIRS, PLUGIN, ROOT, arg, command, flag, numbers, positive, words
+from vlprompt.cli.arguments import (
+    BACKBONE,
+    OUTPUT,
+    PAIRS,
+    PLUGIN,
+    ROOT,
+    SOURCE_FLAGS,
+    arg,
+    command,
+    flag,
+    numbers,
+    positive,
+    source_settings,
+    words,
+)
 from vlprompt.errors import UserError, command_line
 
 if TYPE_CHECKING:
     from vlprompt.runs.dispatch import Outcome
     from vlprompt.runs.grid import Request
+    from vlprompt.storage.folder import Policy
 
+ACCEPT = flag("--accept", "take a change of code for harmless, and keep what was trained before it")
+POLICIES = (
+    ACCEPT,
+    flag("--force", "do again the runs that are out of date; their files are set aside"),
+    flag("--redo", "do again even the runs that are up to date"),
+)
 GRID = (
     arg("protocol", choices=("base2new", "fewshot", "xd", "pretrain")),
     arg("--trainer", type=words, required=True, metavar="A,B"),
     arg("--dataset", type=words, metavar="X,Y", help="names, `all` for the 11, or the path of a folder or CSV file"),
-    arg("--seed", type=numbers, default=[1], metavar="1,2,3"),
-    arg("--shots", type=numbers, default=[16], metavar="1,16", help="images a class; -1 for all (default: 16)"),
+    arg("--seed", type=numbers, default=[None], metavar="1,2,3", help="default: 1"),
+    arg("--shots", type=numbers, default=[None], metavar="1,16", help="images a class; -1 for all (default: 16)"),
     ROOT,
     OUTPUT,
     BACKBONE,
@@ -27,9 +48,18 @@ GRID = (
     arg("--sweep", action="append", default=[], metavar="KEY=a,b,c", help="a run for each value; repeatable"),
     arg("--init", default="", metavar="FILE", help="prompts to start from"),
     arg("--tag", default="", help="keeps these runs apart from earlier ones"),
+    *SOURCE_FLAGS,
     PLUGIN,
     PAIRS,
 )
+
+
+def policy_of(args: argparse.Namespace) -> "Policy":
+    policies: list[Policy] = ["accept", "force", "redo"]
+    chosen = [policy for policy in policies if getattr(args, policy, False)]
+    if len(chosen) > 1:
+        raise UserError("Pass only one of --accept, --force and --redo.")
+    return chosen[0] if chosen else "refuse"
 
 
 def _planned(args: argparse.Namespace) -> list["Request"]:
@@ -38,9 +68,7 @@ def _planned(args: argparse.Namespace) -> list["Request"]:
 
     if not args.dataset and args.protocol != "xd":
         raise UserError("Pass --dataset; `vlprompt list` shows them.")
-    if 0 in args.shots:
-        raise UserError("--shots takes 1 or more, or -1 for every image. Zero-shot is the trainer ZeroshotCLIP.")
-    flags = {"MODEL.INIT_WEIGHTS": args.init, "MODEL.BACKBONE.NAME": args.backbone}
+    flags = {"MODEL.INIT_WEIGHTS": args.init, "MODEL.BACKBONE.NAME": args.backbone, **source_settings(args)}
     sweeps = {}
     for sweep in args.sweep:
         key, _, values = sweep.partition("=")
@@ -83,7 +111,7 @@ def _conclude(outcomes: Sequence["Outcome"]) -> int:
     "run",
     *GRID,
     flag("--dry-run", "show the plan, and do nothing"),
-    flag("--force", "do again the runs that are out of date; their files are set aside"),
+    *POLICIES,
     arg("--gpus", type=words, metavar="0,1", help="a run at a time on each; name one twice to share it"),
     flag("--slurm", "submit the runs to a Slurm cluster"),
     arg("--partition", default=""),
@@ -96,24 +124,27 @@ def _conclude(outcomes: Sequence["Outcome"]) -> int:
 def run(args: argparse.Namespace) -> int:
     """Train and score one run or a whole grid."""
     from vlprompt.runs import dispatch, slurm
+    from vlprompt.runs.state import state_of
 
-    runs = _planned(args)
+    runs, policy = _planned(args), policy_of(args)
     if args.dry_run:
         for planned in runs:
-            print(f"{planned.folder}: {dispatch.state_of(planned)}")
+            print(f"{planned.folder}: {state_of(planned.cfg)}")
         return 0
     dispatch.begin(runs, args.output)
     if args.slurm:
         cluster = slurm.Cluster(
             args.partition, args.account, args.time, args.gpus_per_job, args.cpus_per_job, args.runs_per_job
         )
+        if policy == "redo":
+            raise UserError("A job that is queued again would start over with --redo. Use another --tag with --slurm.")
         runs = [planned for planned in runs if not dispatch.is_settled(planned)]
-        jobs = slurm.submit(runs, args.output, cluster, args.force) if runs else []
+        jobs = slurm.submit(runs, args.output, cluster, policy) if runs else []
         status = command_line("status", args.output)
         print(f"Submitted {len(runs)} runs in {len(jobs)} jobs. {status} shows how far they are.")
         return 0
     return _conclude(
-        dispatch.perform_on_gpus(runs, args.gpus, args.force) if args.gpus else dispatch.perform_all(runs, args.force)
+        dispatch.perform_on_gpus(runs, args.gpus, policy) if args.gpus else dispatch.perform_all(runs, policy)
     )
 
 
@@ -131,6 +162,9 @@ def prepare(args: argparse.Namespace) -> None:
     arg("prompts", help="a prompt file, or a run's folder"),
     arg("--dataset", type=words, default=[], metavar="X,Y", help="default: the one it was trained on"),
     flag("--save-outputs", "keep the logits and features in eval/"),
+    arg("--backbone", default="", help="where the prompts' local weights are now, if they have moved"),
+    *SOURCE_FLAGS,
+    ACCEPT,
     ROOT,
     OUTPUT,
     PLUGIN,
@@ -141,7 +175,8 @@ def score(args: argparse.Namespace) -> int:
     from vlprompt.runs import dispatch, grid
     from vlprompt.settings import schema
 
-    overrides = {"TEST.SAVE_OUTPUTS": args.save_outputs, **schema.pairs(args.pairs)}
+    overrides = {"TEST.SAVE_OUTPUTS": args.save_outputs, **source_settings(args), **schema.pairs(args.pairs)}
+    overrides |= {"MODEL.BACKBONE.NAME": args.backbone} if args.backbone else {}
     runs = grid.transfers(args.prompts, args.dataset, args.root, args.output, overrides)
     dispatch.begin(runs, args.output)
-    return _conclude(dispatch.perform_all(runs))
+    return _conclude(dispatch.perform_all(runs, policy_of(args)))

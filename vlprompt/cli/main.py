@@ -8,14 +8,26 @@ import sys
 from collections.abc import Sequence
 
 from vlprompt import __version__
-from vlprompt.cli import data, fit, grids, installation, locate, predict, prompt_files, results, sentences, train
+from vlprompt.cli import (
+    data,
+    fit,
+    grids,
+    installation,
+    locate,
+    predict,
+    prompt_files,
+    results,
+    sentences,
+    status,
+    train,
+)
 from vlprompt.cli.arguments import COMMANDS
 from vlprompt.errors import UserError
 from vlprompt.interrupts import Terminated, terminable
 from vlprompt.registry import add_plugin
 
 # Importing them registers their commands, which the help lists in this order.
-MODULES = (grids, train, results, data, fit, predict, prompt_files, sentences, locate, installation)
+MODULES = (grids, train, status, results, data, fit, predict, prompt_files, sentences, locate, installation)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from collections import Counter
 from pathlib import Path
 
 from vlprompt.cli.arguments import OUTPUT, arg, command, flag, words
@@ -54,17 +53,3 @@ def report(args: argparse.Namespace) -> None:
     files.write(args.file, content)
     if built.left_out.rows:
         print(f"Runs left out: {len(built.left_out.rows):,}. {args.file} says why.", file=sys.stderr)
-
-
-@command("status", DIRECTORY, OUTPUT)
-def status(args: argparse.Namespace) -> None:
-    """Show which runs are done, running, failed and waiting."""
-    from vlprompt.storage.folder import find_runs
-
-    directory = Path(args.directory or args.output).resolve()
-    states = {folder: folder.state() for folder in find_runs(directory)}
-    for folder, state in states.items():
-        reason = ": " + folder.error.read_text(encoding="utf-8").partition("\n")[0] if state == "failed" else ""
-        print(f"{state:8} {folder.path.relative_to(directory)}{reason}")
-    counts = Counter(states.values())
-    print(", ".join(f"{counts[state]} {state}" for state in ("done", "running", "failed", "waiting")))

@@ -3,6 +3,7 @@
 import argparse
 
 from vlprompt.cli.arguments import BACKBONE, PAIRS, PLUGIN, arg, command, flag
+from vlprompt.cli.grids import POLICIES, policy_of
 from vlprompt.errors import UserError
 
 
@@ -21,7 +22,7 @@ from vlprompt.errors import UserError
     arg("--model-dir", default="", help="a run's folder or a prompt file, ours or the originals'"),
     arg("--load-epoch", type=int),
     flag("--no-train", "check the settings, the data and the model, and stop"),
-    flag("--force", "set aside a different run in --output-dir"),
+    *POLICIES,
     PLUGIN,
     PAIRS,
 )
@@ -43,10 +44,14 @@ def train(args: argparse.Namespace) -> None:
     changes = {**{key: value for key, value in flags.items() if value not in ("", None)}, **schema.pairs(args.pairs)}
     cfg = recipes.from_files(args.dataset_config_file, args.config_file, changes)
     if args.eval_only:
-        Run(cfg, loaded=read_prompts(args.model_dir, args.load_epoch) if args.model_dir else None).score()
-    elif args.model_dir:
-        raise UserError("--model-dir goes with --eval-only. To train from saved prompts, set MODEL.INIT_WEIGHTS.")
+        Run(cfg, loaded=read_prompts(args.model_dir, args.load_epoch) if args.model_dir else None).score(
+            accept=args.accept
+        )
+    elif args.model_dir or args.load_epoch is not None:
+        raise UserError(
+            "--model-dir and --load-epoch go with --eval-only. MODEL.INIT_WEIGHTS trains from saved prompts."
+        )
     elif args.no_train:
         print(f"{cfg.TRAINER.NAME} is ready to train on {len(Run(cfg).model.classes):,} classes.")
     else:
-        Run(cfg).train_and_score(force=args.force)
+        Run(cfg).train_and_score(policy_of(args))

@@ -15,6 +15,7 @@ from vlprompt.classes import Classes, check_class_count
 from vlprompt.data import sampling
 from vlprompt.data.sources import Part
 from vlprompt.data.tables import read_renames
+from vlprompt.data.templates import check_template
 from vlprompt.errors import UserError, command_line, some
 
 BENCHMARKS = (
@@ -61,6 +62,7 @@ class DatasetBase:
     terms: ClassVar[str] = "set by its authors; check them before any use but research"
     automatic: ClassVar[bool] = False  # small and openly licensed, so a run may download it unasked
 
+    pool: Sequence[Datum] = ()  # the training images before the few-shot sample, where they are listed
     train_u = None  # Dassl's unlabelled images
 
     def __init_subclass__(cls) -> None:
@@ -72,7 +74,7 @@ class DatasetBase:
         self.cfg, self.name = cfg, self.name_in(cfg)
         self.directory = Path(options.ROOT).expanduser().resolve() / self.folder
         splits = self.sample(options.NUM_SHOTS, cfg.SEED)
-        given = self._class_names(splits)
+        given = self.class_names(splits)
         renames = self.renames(list(given.values()))
         names = {label: renames.get(name, name) for label, name in given.items()}
         labels, half = sorted(names), math.ceil(len(names) / 2)
@@ -88,8 +90,7 @@ class DatasetBase:
         self.classnames, self.given_names = [names[label] for label in kept], [given[label] for label in kept]
         self.num_classes, self.lab2cname = len(kept), dict(enumerate(self.classnames))
         self.template = options.get("TEMPLATE") or self.template
-        if "{}" not in self.template:
-            raise UserError(f"The template {self.template!r} needs {{}} where the class name goes.")
+        check_template(self.template)
 
     @classmethod
     def name_in(cls, cfg: CfgNode) -> str:
@@ -102,6 +103,7 @@ class DatasetBase:
 
     def sample(self, shots: int, seed: int) -> Splits:
         train, val, test = self.read()
+        self.pool = train
         if shots > 0:
             generator = random.Random(seed)
             train = sampling.few_shot(train, shots, generator)
@@ -152,7 +154,7 @@ class DatasetBase:
         start = f"Get it with {download}, or set" if self.parts else "Set"
         return f"{start} DATA or --root to the folder that holds {self.folder or 'it'}."
 
-    def _class_names(self, splits: Splits) -> dict[int, str]:
+    def class_names(self, splits: Splits) -> dict[int, str]:
         names = {item.label: item.classname for items in splits for item in items}
         check_class_count(len(names), self.name)
         if not all(name.strip() for name in names.values()):

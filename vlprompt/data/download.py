@@ -6,9 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
-
-from vlprompt import files
+from vlprompt import files, lock
 from vlprompt.data import archives
 from vlprompt.data.base import DatasetBase
 from vlprompt.data.sources import BadSource, Part
@@ -51,7 +49,7 @@ def download(dataset: type[DatasetBase], root: Path) -> None:
         raise UserError(f"{dataset.key} cannot be downloaded while HF_HUB_OFFLINE is set.")
     work, final = root / ".downloads" / dataset.key, root / dataset.folder
     work.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(work.with_suffix(".lock")):
+    with lock.waited_for(work.with_suffix(".lock")):
         work.mkdir(exist_ok=True)
         home = root if final.exists() else work
         for part in dataset.parts:

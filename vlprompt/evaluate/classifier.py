@@ -12,6 +12,8 @@ from vlprompt import files
 from vlprompt.classes import Classes
 from vlprompt.data.transforms import View
 from vlprompt.devices import seeded
+from vlprompt.model.behaviour import deviations
+from vlprompt.model.behaviour_of_methods import for_predicting
 from vlprompt.model.ensemble import ensemble
 from vlprompt.model.features import Features
 from vlprompt.model.method import Head, Method
@@ -71,7 +73,7 @@ class MethodClassifier:
         if fixed := method.fixed_features(self.transform, workers):
             return fixed.by_image(blocks)
         # These are cached too, so that a long evaluation that is killed goes on where it was.
-        code = TRAINER_REGISTRY.get(cfg.TRAINER.NAME).code.digest
+        code = TRAINER_REGISTRY.get(cfg.TRAINER.NAME).code.digest, deviations(for_predicting())
         key = files.digest(tensors_digest(method.learned()), code, method.cfg, method.classes.names, cfg.SEED)
         return Features(method.clip, self.transform, workers, method.image_features, key).by_block(blocks)
 

@@ -15,29 +15,33 @@ from vlprompt.evaluate.classifier import Classifier
 from vlprompt.model.features import mixed_blocks
 from vlprompt.world import World
 
+SHORT_HASH = 16  # hexadecimal digits that a prompt file keeps of each training image's hash
+
 
 @dataclass
 class ImageSet:
     dataset: DatasetBase
     split: str = "test"
     most: int = 0  # images a class; 0 for all
+    trained_on: frozenset[str] = frozenset()  # the short hashes of images to leave out
 
     def __post_init__(self) -> None:
         """Faults in the data are found here, before any model loads."""
-        self.items = self.dataset.images_of(self.split)
-        self.items = first_of_each(self.items, self.most) if self.most else self.items
-        self.labels = [item.label for item in self.items]
+        every = self.dataset.images_of(self.split)
+        items = first_of_each(every, self.most) if self.most else every
         with self.dataset.reading():
-            self.contents = contents.digests(item.impath for item in self.items)
+            hashes = contents.digests(item.impath for item in items)
+        kept = [i for i, digest in enumerate(hashes) if digest[:SHORT_HASH] not in self.trained_on]
+        if not kept:
+            raise UserError(f"All {len(items):,} images of {self.dataset.name} were trained on, so none can be scored.")
+        self.items, self.contents = [items[i] for i in kept], [hashes[i] for i in kept]
+        self.labels = [item.label for item in self.items]
+        self.is_subset, self.left_out = len(items) < len(every), len(items) - len(kept)
 
     @property
     def name(self) -> str:
         subset = f"_first{self.most}" if self.most else ""
         return f"{self.dataset.name}_{self.dataset.cfg.DATASET.SUBSAMPLE_CLASSES}_{self.split}{subset}"
-
-    @property
-    def is_subset(self) -> bool:
-        return len(self.items) < len(self.dataset.images_of(self.split))
 
     @cached_property
     def digest(self) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vlprompt.errors import UserError, one_line
+from vlprompt.registry import TRAINER_REGISTRY
 from vlprompt.storage import prompt_file
 from vlprompt.storage.folder import RunFolder
 from vlprompt.storage.prompt_file import PromptFile
@@ -36,7 +37,10 @@ def _plain_dict(*args: object) -> dict[Any, Any]:
 
 def is_checkpoint(file: Path) -> bool:
     with file.open("rb") as stream:
-        return stream.read(4) == b"PK\x03\x04"  # torch.save writes a zip archive
+        start = stream.read(40)
+    if start.startswith(b"version https://git-lfs"):
+        raise UserError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
+    return start.startswith(b"PK\x03\x04")  # torch.save writes a zip archive
 
 
 def holds_checkpoints(folder: str | Path) -> bool:
@@ -58,6 +62,8 @@ def locate(path: Path, epoch: int | None = None) -> Path:
         candidates = [folder.prompts_at(epoch), folder.prompts, *(file for file in epochs if epochs[file] == epoch)]
     if found := next(filter(Path.is_file, candidates), None):
         return found
+    if seeds := sorted(inner for inner in path.glob("seed*") if inner.is_dir()):
+        raise UserError(f"{path} holds a run for each seed. Name one of them, such as {seeds[0]}.")
     wanted = "" if epoch is None else f" of epoch {epoch}"
     raise UserError(f"{path} holds no prompts{wanted}. If its training was cut short, run it again to finish it.")
 
@@ -76,6 +82,10 @@ def read_standalone(path: str | Path) -> PromptFile:
     prompts = read_prompts(path)
     if prompts.classes is None:
         raise UserError(f"{path} is an original's checkpoint, with no settings. Convert it with `vlprompt import`.")
+    if prompts.method not in TRAINER_REGISTRY:
+        raise UserError(
+            f"{path} was trained with {prompts.method}, a plugin. Pass the file that defines it as --plugin."
+        )
     return prompts
 
 

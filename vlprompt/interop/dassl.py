@@ -8,8 +8,9 @@ from vlprompt.data.base import DatasetBase, Datum, Splits
 from vlprompt.errors import UserError, some
 from vlprompt.interop.checkpoints import read_prompts
 from vlprompt.registry import DATASET_REGISTRY, TRAINER_REGISTRY
+from vlprompt.runs.protocols import protocol_named
 from vlprompt.runs.run import Run
-from vlprompt.settings import resolution, schema
+from vlprompt.settings import recipes, resolution, schema
 
 # Left at Dassl's defaults, which are for ImageNet classifiers, these come from the backbone.
 FROM_BACKBONE = ("INPUT.SIZE", "INPUT.INTERPOLATION", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD", "MODEL.BACKBONE.NAME")
@@ -19,7 +20,12 @@ class DasslTrainer:
     """A run behind the three methods that Dassl's users call."""
 
     def __init__(self, cfg: CfgNode) -> None:
-        self.cfg, self.run = cfg, Run(cfg)
+        """A protocol's own settings apply where `cfg` has the general defaults."""
+        given, general = dict(schema.flatten(cfg)), resolution.defaults()
+        dataset = cfg.DATASET.NAME and DATASET_REGISTRY.get(cfg.DATASET.NAME).key
+        start = protocol_named(cfg.PROTOCOL).defaults(dataset)
+        self.cfg = resolution.changed(cfg, {key: value for key, value in start.items() if given[key] == general[key]})
+        self.run = Run(self.cfg)
 
     def train(self) -> dict[str, Any]:
         """Trains or resumes in OUTPUT_DIR, scores, and returns the results."""
@@ -93,7 +99,9 @@ def _translated(cfg: CfgNode) -> CfgNode:
     }
     if known["OPTIM.LR_SCHEDULER"] == "single_step":  # with no step size, which was checked, it never steps
         known["OPTIM.LR_SCHEDULER"] = "constant"
-    return resolution.resolve([(known, "Dassl's config")])
+    # Its config has a section for every trainer, in which only what the user has changed means anything.
+    known = {key: value for key, value in known.items() if not key.startswith("TRAINER.") or value != ours[key]}
+    return recipes.checked(recipes.apply([recipes.Recipe(known, "Dassl's config")], {}))
 
 
 def _adopt_datasets(cfg: CfgNode) -> None:

@@ -1,27 +1,30 @@
 """A frozen CLIP, loaded through open_clip."""
 
+import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import open_clip
-import PIL
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from vlprompt import __version__, contents, files
+from vlprompt import cache, contents, files
 from vlprompt.classes import Classes
 from vlprompt.data.transforms import Transform
 from vlprompt.errors import UserError, one_line
-from vlprompt.model.catalog import look_up
+from vlprompt.model.catalog import CONFIG_FILE, TIMM, Entry, look_up
 from vlprompt.model.image import ImageTower
 from vlprompt.model.text import TextTower
 from vlprompt.model.tokens import Tokenizer
 
 CPU = torch.device("cpu")
+_tokenizers: dict[tuple[str, int], Tokenizer] = {}
 
 
 class Backbone:
@@ -30,21 +33,31 @@ class Backbone:
     It is not an nn.Module, so a method that holds one does not count its weights as its own.
     """
 
-    def __init__(self, name: str, model: Any, *, half: bool = False, private: bool = False) -> None:
-        self.entry = look_up(name)
+    def __init__(self, name: str | Entry, model: Any, *, half: bool = False, private: bool = False) -> None:
+        self.entry = look_up(name) if isinstance(name, str) else name
         self.name, self.half, self.private = self.entry.label, half, private
         self.scale = model.logit_scale.exp().item()
         self.model = model.eval().requires_grad_(False).to(torch.float16 if half and not private else torch.float32)
         self.device = model.logit_scale.device
         self.width: int = open_clip.get_model_config(self.entry.architecture)["embed_dim"]
         self.preprocessing: dict[str, Any] = open_clip.get_model_preprocess_cfg(model)
-        self.tokenizer = _tokenizer(self.entry.name, model.context_length)
+        self.tokenizer = _tokenizer(self.entry, model.context_length)
         self.image = ImageTower(model.visual, half=half, private=private)
         self.text = TextTower(model, self.tokenizer.pad, half=half, private=private)
 
     def encode_sentences(self, sentences: Sequence[str]) -> Tensor:
         """Features [len(sentences), E] with no prompts, not normalised."""
         return self.text(self.tokenizer(Classes(tuple(sentences)), [[sentence] for sentence in sentences]))
+
+    def encode_ensembles(self, sentences: Sequence[Sequence[str]], normalize_each: bool) -> Tensor:
+        """Unit-norm features [C, E], each the mean over one class's sentences."""
+        features = self.encode_sentences([sentence for group in sentences for sentence in group])
+        groups = (F.normalize(features, dim=-1) if normalize_each else features).split([*map(len, sentences)])
+        return F.normalize(torch.stack([group.mean(0) for group in groups]), dim=-1)
+
+    def encode_images(self, images: Tensor) -> Tensor:
+        """Unit-norm features [B, E] with no prompts."""
+        return F.normalize(self.image(images), dim=-1)
 
     def transform(self, *, photos: bool) -> Transform:
         """Its own preprocessing of test images."""
@@ -55,22 +68,43 @@ class Backbone:
 
     @cached_property
     def key(self) -> str:
-        """Covers all that decides the bits of a feature, apart from the input."""
-        weights = contents.digest(self.entry.weights())
-        versions = [__version__, torch.__version__, open_clip.__version__, PIL.__version__]
-        config = open_clip.get_model_config(self.entry.architecture)
-        return files.digest(self.entry.name, config, weights, self.half, self.device.type, versions)
+        """Covers all about the backbone that decides a feature."""
+        return files.digest(weights_digest(self.entry.name), self.half, self.device.type)
+
+
+def weights_digest(name: str) -> str:
+    """A hash of a backbone's weights and architecture, wherever they lie; "" if they are not on disk."""
+    entry = look_up(name)
+    if not (file := entry.on_disk()) or not file.is_file():
+        return ""
+    scheme, _, folder = entry.architecture.partition(":")
+    config = Path(folder, "config.json" if entry.name.startswith(TIMM) else CONFIG_FILE)
+    architecture = json.loads(config.read_bytes()) if scheme == "local-dir" else entry.architecture
+    digest = files.digest(contents.digest(file), architecture, entry.source.get("quick_gelu", False))
+    if "file" in entry.source and last_seen(digest) != entry.name:
+        cache.put(files.digest("where", digest), entry.name.encode())
+    return digest
+
+
+def last_seen(digest: str) -> str:
+    """The name under which local weights were last used, so that prompts can follow them when they move."""
+    return (cache.get(files.digest("where", digest)) or b"").decode()
 
 
 def load_backbone(name: str, device: torch.device = CPU, *, half: bool = False, private: bool = False) -> Backbone:
     """The shared copy of a backbone or, if `private`, a new one for a method to change."""
-    return (_load if private else _load_shared)(look_up(name).name, device, half, private)
+    entry = look_up(name)
+    if private:
+        return _load(entry.name, device, half, private)
+    if not entry.on_disk():
+        _tokenizer(entry, open_clip.get_model_config(entry.architecture)["text_cfg"].get("context_length", 77))
+        entry.weights()  # after the tokenizer, which is quicker to fail
+    return _load_shared(entry.name, weights_digest(name), device, half)
 
 
 def _load(name: str, device: torch.device, half: bool, private: bool) -> Backbone:
     with _Uninitialised():
         model = build_model(name)
-    _tokenizer(name, model.context_length)  # if it cannot work, that is found before the weights are downloaded
     weights = look_up(name).weights()
     try:
         open_clip.load_checkpoint(model, str(weights), strict=True)
@@ -79,7 +113,10 @@ def _load(name: str, device: torch.device, half: bool, private: bool) -> Backbon
     return Backbone(name, model.to(device), half=half, private=private)
 
 
-_load_shared = lru_cache(maxsize=3)(_load)  # a student, a teacher and one more
+@lru_cache(maxsize=3)  # a student, a teacher and one more
+def _load_shared(name: str, weights: str, device: torch.device, half: bool) -> Backbone:
+    """`weights` is their hash: a file that has been replaced is loaded again."""
+    return _load(name, device, half, private=False)
 
 
 def empty_backbone(name: str, *, private: bool = False) -> Backbone:
@@ -101,12 +138,16 @@ def build_model(name: str) -> Any:
         )
 
 
-@cache
-def _tokenizer(name: str, context_length: int) -> Tokenizer:
+def _tokenizer(entry: Entry, context_length: int) -> Tokenizer:
+    """Loading one takes a quarter of a second, and OpenAI's models all have the same."""
+    text = open_clip.get_model_config(entry.architecture)["text_cfg"]
+    key = (entry.name if any("token" in name for name in text) else "CLIP's", context_length)
     try:
-        return Tokenizer(look_up(name).tokenizer(), context_length)
+        if key not in _tokenizers:
+            _tokenizers[key] = Tokenizer(entry.tokenizer(), context_length)
     except ImportError:
-        raise UserError(f"The tokenizer of {name} needs the extra: pip install '.[siglip]'.") from None
+        raise UserError(f"The tokenizer of {entry.name} needs the extra: pip install '.[siglip]'.") from None
+    return _tokenizers[key]
 
 
 class _Uninitialised(TorchFunctionMode):

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from functools import lru_cache
 from itertools import tee
 
+import PIL.features
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
@@ -18,6 +18,7 @@ from vlprompt.data.transforms import Transform, View
 from vlprompt.devices import send
 from vlprompt.model import tensor_cache
 from vlprompt.model.backbone import Backbone
+from vlprompt.model.behaviour import deviations, for_features
 
 BLOCK = 50  # images
 
@@ -34,8 +35,9 @@ class Features:
         key: str = "",
     ) -> None:
         self.device, self.transform, self.workers = clip.device, transform, workers
-        self.encode = torch.no_grad()(encode or (lambda images: F.normalize(clip.image(images), dim=-1)))
-        self.key = files.digest("images", clip.key, asdict(transform), key)
+        self.encode = torch.no_grad()(encode or clip.encode_images)
+        code = deviations(for_features(transform.steps)), PIL.features.check_feature("libjpeg_turbo")
+        self.key = files.digest("images", clip.key, asdict(transform), code, key)
 
     def by_block(self, blocks: Iterable[Sequence[View]]) -> Iterator[Tensor]:
         """

@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 
 from vlprompt import files
 from vlprompt.data.download import describe, download, fetch_if_automatic, missing_parts
-from vlprompt.errors import UserError, one_line
+from vlprompt.errors import BadSettings, UserError, one_line
 from vlprompt.interop.checkpoints import read_prompts
 from vlprompt.model.backbone import empty_backbone
 from vlprompt.model.catalog import look_up
 from vlprompt.registry import DATASET_REGISTRY, TRAINER_REGISTRY
 from vlprompt.runs.grid import Request
-from vlprompt.runs.identity import identity_of
 from vlprompt.runs.run import Run
+from vlprompt.runs.state import state_of
 from vlprompt.settings.resolution import changed, dataset_settings
-from vlprompt.storage.folder import Busy, OutOfDate, RunFolder, record_grid
+from vlprompt.storage.folder import Busy, OutOfDate, Policy, RunFolder, record_grid
 from vlprompt.world import get_world
 
 FAILURES = ("refused", "crashed")
@@ -53,22 +53,9 @@ def begin(runs: Sequence[Request], output: str) -> None:
         on_writer()
 
 
-def state_of(run: Request) -> str:
-    """What `perform` would find, without reading any data."""
-    folder = RunFolder(run.folder)
-    if differences := folder.differences(identity_of(run.cfg)):
-        return f"out of date: {'; '.join(differences)}"
-    state = folder.state()
-    return "to resume" if state == "waiting" and folder.holds_training else state
-
-
 def is_settled(run: Request) -> bool:
-    """Whether it is running, or finished and scored as asked, so that a job for it would do nothing."""
-    state, options = state_of(run), run.cfg.TEST
-    results = files.read_record(RunFolder(run.folder).results) or {}
-    asked = (results.get("split"), results.get("max_per_class")) == (options.SPLIT, options.MAX_PER_CLASS)
-    scored = asked and results["metrics"] and set(options.TARGETS) <= set(results["metrics"])
-    return state == "running" or (state == "done" and bool(scored) and not options.SAVE_OUTPUTS)
+    """Whether a job for it would do nothing."""
+    return state_of(run.cfg) in ("running", "done")
 
 
 def prepare(runs: Sequence[Request]) -> None:
@@ -89,13 +76,13 @@ def prepare(runs: Sequence[Request]) -> None:
         empty_backbone(name)  # fetches its tokenizer
 
 
-def perform(run: Request, force: bool = False) -> Outcome:
+def perform(run: Request, policy: Policy = "refuse") -> Outcome:
     folder, world = RunFolder(run.folder), get_world(run.cfg.DEVICE)
     try:
         if run.prompts:
-            Run(run.cfg, run.about, read_prompts(run.prompts)).score()
+            Run(run.cfg, run.about, read_prompts(run.prompts)).score(accept=policy == "accept")
         else:
-            Run(run.cfg, run.about).train_and_score(force=force)
+            Run(run.cfg, run.about).train_and_score(policy)
     except Busy as error:
         return Outcome(run.folder, "elsewhere", str(error))
     except OutOfDate as error:
@@ -105,7 +92,10 @@ def perform(run: Request, force: bool = False) -> Outcome:
         message = str(error) if expected else f"{type(error).__name__}: {one_line(error)}"
         if not expected and world.size == 1:
             traceback.print_exc()
-        if world.is_writer and not folder.results.exists():
+        if world.is_writer and isinstance(error, BadSettings) and not folder.holds_work:
+            with suppress(OSError):
+                folder.withdraw()
+        elif world.is_writer and not folder.results.exists():
             with suppress(OSError):
                 files.write(folder.error, f"{message}\n{'' if expected else traceback.format_exc()}")
         if world.size > 1:
@@ -114,11 +104,11 @@ def perform(run: Request, force: bool = False) -> Outcome:
     return Outcome(run.folder, "done")
 
 
-def perform_all(runs: Sequence[Request], force: bool = False) -> list[Outcome]:
-    return [perform(run, force) for run in runs]
+def perform_all(runs: Sequence[Request], policy: Policy = "refuse") -> list[Outcome]:
+    return [perform(run, policy) for run in runs]
 
 
-def perform_on_gpus(runs: Sequence[Request], gpus: Sequence[str], force: bool = False) -> list[Outcome]:
+def perform_on_gpus(runs: Sequence[Request], gpus: Sequence[str], policy: Policy = "refuse") -> list[Outcome]:
     """A process for each entry of `gpus` takes runs from one queue, and keeps its backbones loaded."""
     context = multiprocessing.get_context("spawn")
     free = context.SimpleQueue()
@@ -129,7 +119,7 @@ def perform_on_gpus(runs: Sequence[Request], gpus: Sequence[str], force: bool = 
         free.put(visible[int(gpu)] if visible else gpu)
     with ProcessPoolExecutor(len(gpus), context, initializer=_take_gpu, initargs=(free,)) as pool:
         try:
-            return list(pool.map(partial(perform, force=force), runs))
+            return list(pool.map(partial(perform, policy=policy), runs))
         except BrokenProcessPool:
             raise UserError("A worker was killed, perhaps for lack of memory. The same command goes on.") from None
         except KeyboardInterrupt:

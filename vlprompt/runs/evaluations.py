@@ -20,23 +20,32 @@ from vlprompt.world import get_world
 
 @dataclass
 class Evaluations:
-    """`model` is called only if something must be computed, and `digest` covers all that its scores depend on."""
+    """
+    model: called only if something must be computed.
+    digest: covers all that the model's scores depend on; `earlier_digest` is the same in format 1.
+    """
 
     cfg: CfgNode
     folder: RunFolder
     model: Callable[[], Method]
     digest: str
+    earlier_digest: str = ""
     suffix: str = ""
 
+    def stored(self, images: ImageSet) -> dict[str, Any] | None:
+        """The set's file, if it is of these images and this model."""
+        found = files.read_record(self.folder.evaluations / f"{images.name}{self.suffix}.json")
+        if found and found["format_version"] == 1:
+            return found if self.earlier_digest and found["inputs"] == self._format_1(images) else None
+        return found if found and found["inputs"] == files.digest(images.digest, self.digest) else None
+
     def of(self, images: ImageSet) -> dict[str, Any]:
-        """Computes only what the set's file lacks for these images and this model."""
+        """Computes only what the set's file lacks."""
         cfg, dataset, world = self.cfg, images.dataset, get_world(self.cfg.DEVICE)
-        name, inputs, keep = images.name + self.suffix, files.digest(images.digest, self.digest), cfg.TEST.SAVE_OUTPUTS
+        name, keep = images.name + self.suffix, cfg.TEST.SAVE_OUTPUTS
         path, outputs_path = (self.folder.evaluations / f"{name}.{suffix}" for suffix in ("json", "safetensors"))
-        stored, has_outputs = world.on_writer(lambda: (files.read_record(path), outputs_path.exists()))
-        if stored and stored["inputs"] not in (inputs, stored["format_version"] == 1 and self._format_1(images)):
-            stored = None
-        score, began = {**(stored or {}), "inputs": inputs}, time.monotonic()
+        stored, has_outputs = world.on_writer(lambda: (self.stored(images), outputs_path.exists()))
+        score, began = {**(stored or {}), "inputs": files.digest(images.digest, self.digest)}, time.monotonic()
         if not stored or (keep and not has_outputs):
             classifier = MethodClassifier(cfg, self.model(), dataset.classes, photos=dataset.photos)
             outputs = classify(classifier, images, world, keep=keep)
@@ -63,5 +72,5 @@ class Evaluations:
         stats = [(str(Path(item.impath).absolute()), Path(item.impath).stat()) for item in images.items]
         stamps = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
         return files.digest(
-            files.digest([*zip(stamps, images.labels, strict=True)], images.dataset.classes), self.digest
+            files.digest([*zip(stamps, images.labels, strict=True)], images.dataset.classes), self.earlier_digest
         )

@@ -1,5 +1,6 @@
 """From a command's lists of trainers, datasets, shots, seeds and settings to its runs, each with its folder."""
 
+import glob
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -15,13 +16,17 @@ from vlprompt.data.base import expand
 from vlprompt.errors import UserError
 from vlprompt.interop.checkpoints import read_standalone
 from vlprompt.registry import DATASET_REGISTRY, TRAINER_REGISTRY
-from vlprompt.runs.identity import by_content
+from vlprompt.runs.identity import by_content, identity_of
 from vlprompt.runs.protocols import protocol_named
+from vlprompt.runs.targets import target_name
 from vlprompt.settings import recipes, schema
 from vlprompt.settings.recipes import Recipe
-from vlprompt.settings.resolution import changed, dataset_settings, resolve, training_settings
+from vlprompt.settings.resolution import changed, dataset_settings, defaults, lineage, training_settings
+from vlprompt.storage.folder import RunFolder
+from vlprompt.storage.prompt_file import tensors_digest
 
 IN_THE_PATH = ("SEED", "DATASET.NUM_SHOTS", "DATASET.NAME", "TRAINER.NAME")
+DEFAULT_ROOT, DEFAULT_SHOTS = schema.RUNNING["DATASET.ROOT"], 16
 MAX_RUNS = 100_000
 
 
@@ -43,9 +48,9 @@ class Grid:
     protocol: str
     trainers: Sequence[str]
     datasets: Sequence[str]
-    shots: Sequence[int] = (16,)
-    seeds: Sequence[int] = (1,)
-    root: str = "./data"
+    shots: Sequence[int | None] = (None,)  # None leaves it to the recipe
+    seeds: Sequence[int | None] = (None,)
+    root: str = DEFAULT_ROOT
     output: str = "./output"
     recipe: str = ""
     variants: Sequence[str] = ("",)
@@ -64,9 +69,9 @@ class Grid:
         runs: dict[Path, Request] = {}
         for dataset, trainer, variant, shots, *values in product(*axes):
             overrides = {**self.overrides, **dict(zip(self.sweeps, values, strict=True))}
-            cfg, about = self._settings(dataset, trainer, variant, shots, overrides)
+            cfg, about = self.settings(dataset, trainer, variant, shots, overrides)
             for seed in [cfg.SEED] if "SEED" in map(str.upper, overrides) else self.seeds:
-                run = placed(Request(changed(cfg, {"SEED": seed}), about), self.output)
+                run = placed(Request(changed(cfg, {"SEED": cfg.SEED if seed is None else seed}), about), self.output)
                 if runs.setdefault(run.folder, run).cfg != run.cfg:
                     raise UserError(
                         f"Two runs would share {run.folder}. Sweep a training setting, and name datasets apart."
@@ -76,49 +81,85 @@ class Grid:
     def _check(self) -> None:
         if self.tag and not re.fullmatch(r"[\w.+-]+", self.tag):
             raise UserError(f"The tag {self.tag!r} goes in a folder's name, so use letters, digits and . _ + - only.")
-        sections = tuple(f"{TRAINER_REGISTRY.get(name).section()}." for name in self.trainers)
-        schema.merge(dict(schema.flatten(resolve([({"TRAINER.NAME": self.trainers[0]}, "")]))), self.overrides)
         for key in map(str.upper, (*self.overrides, *self.sweeps)):
             if key in ("TRAINER.NAME", "DATASET.NAME", "DATASET.SOURCE", "PROTOCOL", "OUTPUT_DIR", "RESUME"):
                 raise UserError(f"{key} is set by this command's own arguments. `vlprompt train` takes it.")
-            if key.startswith("TRAINER.") and not key.startswith(sections):
-                raise UserError(f"{key} would have no effect: these trainers' settings begin {' or '.join(sections)}")
+        for dataset in expand(self.datasets):
+            if (source := dataset_settings(dataset).get("DATASET.SOURCE")) and not Path(source).exists():
+                raise UserError(f"There is no dataset, folder or file {dataset}.")
 
-    def _settings(
-        self, dataset: str, name: str, variant: str, shots: int, overrides: Mapping[str, Any]
+    def settings(
+        self, dataset: str, name: str, variant: str, shots: int | None, overrides: Mapping[str, Any]
     ) -> tuple[CfgNode, dict[str, Any]]:
+        """A run's settings but for its seed and folder, and how they were chosen."""
         trainer, selection = TRAINER_REGISTRY.get(name), dataset_settings(dataset)
         key = DATASET_REGISTRY.get(selection["DATASET.NAME"]).key
         protocol, path = protocol_named(self.protocol), recipes.find(trainer.__name__, self.recipe, self.protocol, key)
         dataset_file = recipes.shipped("datasets", f"{key}.yaml")
         about_data = Recipe.read(dataset_file if dataset_file.exists() else None)
-        sources = [about_data, *recipes.of_trainer(name, path)]
-        given: dict[str, Any] = {
-            "PROTOCOL": self.protocol,
-            "TRAINER.NAME": name,
-            "DATASET.ROOT": self.root,
-            **selection,
-        }
-        given |= {"DATASET.NUM_SHOTS": shots, **protocol.defaults(key)}
-        cfg = recipes.apply(sources, given | dict(overrides), variant)
+        start = Recipe({"DATASET.NUM_SHOTS": DEFAULT_SHOTS, **protocol.defaults(key)}, self.protocol)
+        sources = [start, about_data, *recipes.of_trainer(name, path)]
+
+        given: dict[str, Any] = {"PROTOCOL": self.protocol, "TRAINER.NAME": name, **selection}
+        given |= {} if self.root == DEFAULT_ROOT else {"DATASET.ROOT": self.root}
+        given |= {} if shots is None else {"DATASET.NUM_SHOTS": shots}
+        others = {f"{TRAINER_REGISTRY.get(other).section()}." for other in self.trainers} - {f"{trainer.section()}."}
+        families = [lineage(TRAINER_REGISTRY.get(other)) for other in self.trainers]
+        others |= {f"{cls.section()}." for family in families for cls in family if cls not in lineage(trainer)}
+        overrides = {key: value for key, value in overrides.items() if not key.upper().startswith(tuple(others))}
+        cfg = recipes.checked(recipes.apply(sources, given | overrides, variant))
         plain = recipes.apply(sources, given | {"DATASET.NUM_SHOTS": cfg.DATASET.NUM_SHOTS}, variant)
         protocol.check(cfg)
+        if cfg.RESUME or (cfg.OUTPUT_DIR != self.output == schema.RUNNING["OUTPUT_DIR"]):
+            raise UserError(f"{path} sets OUTPUT_DIR or RESUME, which only `vlprompt train` takes. Pass --output.")
+
         varying = {key for key, _ in schema.flatten(about_data.content)}.union(*map(Recipe.varying, sources))
+        varying = {re.sub(r"^TRAINER\.\w+\.", f"{trainer.section()}.", key) for key in varying}
         before, after = (by_content(training_settings(c)) for c in (plain, cfg))
         differing = {k: v for k, v in after.items() if v != before[k] and k not in IN_THE_PATH}
         stem = path.stem if path else "default"
         about = {"recipe": stem, "variant": variant, "overrides": differing, "tag": self.tag}
-        return cfg, {**about, "varying": sorted(varying)}
+        file = str(path.absolute()) if path and Path(self.recipe).is_file() else ""
+        return cfg, {**about, "recipe_file": file, "varying": sorted(varying)}
+
+
+def as_planned_now(cfg: CfgNode, results: Mapping[str, Any]) -> dict[str, Any]:
+    """The training settings that the command which made these results would give today."""
+    if "recipe" not in results:
+        return {}
+    name, stored = cfg.TRAINER.NAME, training_settings(cfg)
+    recipe = results.get("recipe_file") or (results["recipe"] if results["recipe"] in recipes.names(name) else "")
+    if not recipe and results["recipe"] != "default":
+        return {}
+    overrides = {key: stored[key] for key in (*results["overrides"], "SEED")}
+    dataset, shots = cfg.DATASET.SOURCE or cfg.DATASET.NAME, cfg.DATASET.NUM_SHOTS
+    grid = Grid(cfg.PROTOCOL, [name], [dataset], output="", recipe=recipe)
+    return training_settings(grid.settings(dataset, name, results["variant"], shots, overrides)[0])
 
 
 def placed(run: Request, output: str) -> Request:
+    """With its folder."""
     cfg, about = run.cfg, run.about
-    hashed = files.digest(about["overrides"])[:8] if about["overrides"] else ""
-    recipe = "-".join(filter(None, [about["recipe"], about["variant"], hashed, about["tag"]]))
-    dataset = DATASET_REGISTRY.get(cfg.DATASET.NAME).name_in(cfg)
-    shots = f"shots_{cfg.DATASET.NUM_SHOTS}"
-    folder = Path(output, cfg.PROTOCOL, dataset, shots, cfg.TRAINER.NAME, recipe, f"seed{cfg.SEED}").absolute()
+    dataset = target_name(cfg) if run.prompts else DATASET_REGISTRY.get(cfg.DATASET.NAME).name_in(cfg)
+    family = Path(output, cfg.PROTOCOL, dataset, f"shots_{cfg.DATASET.NUM_SHOTS}", cfg.TRAINER.NAME).absolute()
+
+    def name(hashed: str) -> str:
+        return "-".join(filter(None, [about["recipe"], about["variant"], hashed, about["tag"]])) + f"/seed{cfg.SEED}"
+
+    folder = family / name(files.digest(about["overrides"])[:8] if about["overrides"] else "")
+    if not run.prompts and not folder.exists() and any(":/" in str(value) for value in about["overrides"].values()):
+        # The path of local weights is part of the hash. If they have moved, the run stays where it is.
+        folder = _same_run(cfg, sorted(family.glob(glob.escape(name("#" * 8)).replace("#" * 8, "?" * 8)))) or folder
     return replace(run, cfg=changed(cfg, {"OUTPUT_DIR": str(folder)}))
+
+
+def _same_run(cfg: CfgNode, folders: Sequence[Path]) -> Path | None:
+    identity = identity_of(TRAINER_REGISTRY.get(cfg.TRAINER.NAME)(cfg)) if folders else None
+    for folder in folders:
+        stored = files.read_record(RunFolder(folder).identity)
+        if identity and stored and all(difference.acceptable for difference in identity.differences(stored)):
+            return folder
+    return None
 
 
 def transfers(
@@ -129,17 +170,27 @@ def transfers(
     stored, trained_on = prompts.usable_settings(), prompts.classes.dataset if prompts.classes else ""
     if not datasets and trained_on not in DATASET_REGISTRY:
         raise UserError(f"Pass --dataset: {file} was not trained on a registered one.")
-    runs = []
+    if idle := [key for key in overrides if key.upper().startswith(("OPTIM.", "DATALOADER.TRAIN_X.", "TRAIN."))]:
+        raise UserError(f"{idle[0]} would have no effect, since `score` does not train.")
+    stages = "+".join(stage["dataset"] for stage in prompts.trained_on) or "nothing"
+    recipe = "from_" + re.sub(r"[^\w+-]", "_", stages) + f"-{prompts.recipe()}"
+    digest, runs = tensors_digest(prompts.tensors)[:16], []
     for dataset in expand(datasets or [trained_on]):
-        protocol = {"PROTOCOL": "transfer", "DATASET.ROOT": root, **dataset_settings(dataset)}
-        if DATASET_REGISTRY.get(protocol["DATASET.NAME"]).name_in(schema.to_node(protocol)) == trained_on:
-            protocol |= {key: prompts.settings[key] for key in ("DATASET.TEMPLATE", "DATASET.RENAME_FILE")}
-        plain, cfg = (
-            resolve([(stored, file), (protocol, "")]),
-            resolve([(stored, file), (protocol, ""), (overrides, "")]),
+        given: dict[str, Any] = {"PROTOCOL": "transfer", "DATASET.ROOT": root, **dataset_settings(dataset)}
+        if "DATASET.SOURCE" in given or DATASET_REGISTRY.get(dataset).key == trained_on:
+            given["DATASET.TEMPLATE"] = prompts.settings.get("DATASET.TEMPLATE", "")
+        if "DATASET.SOURCE" not in given and DATASET_REGISTRY.get(dataset).key == trained_on:
+            given["DATASET.RENAME_FILE"] = prompts.settings["DATASET.RENAME_FILE"]
+        sources = [Recipe(stored, file), Recipe(given, "")]
+        cfg = recipes.apply(sources, overrides)
+        plain, settings = {**defaults(), **stored, **given}, training_settings(cfg)
+        asked = {key.upper() for key in overrides} - {"MODEL.BACKBONE.NAME"}  # other weights would be refused
+        differing = by_content(
+            {k: v for k, v in settings.items() if k in asked and files.digest(v) != files.digest(plain[k])}
         )
-        differing = by_content({k: v for k, v in training_settings(cfg).items() if v != training_settings(plain)[k]})
-        sources = re.sub(r"[^\w+-]", "_", "+".join(stage["dataset"] for stage in prompts.trained_on) or "nothing")
-        about = {"recipe": f"from_{sources}-{prompts.recipe()}", "variant": "", "overrides": differing, "tag": ""}
-        runs.append(placed(Request(cfg, about, str(prompts.path.absolute())), output))
+        about = {"recipe": recipe, "variant": "", "overrides": differing, "tag": "", "scored_prompts": digest}
+        run = placed(Request(cfg, about, str(prompts.path.absolute())), output)
+        if (files.read_record(RunFolder(run.folder).results) or {}).get("scored_prompts", digest) != digest:
+            run = placed(replace(run, about={**about, "tag": digest[:8]}), output)  # other prompts of the same recipe
+        runs.append(run)
     return runs

@@ -6,7 +6,8 @@ from typing import Any
 from yacs.config import CfgNode
 
 from vlprompt.data.base import BENCHMARKS, IMAGENET_VARIANTS, DatasetBase
-from vlprompt.errors import UserError, suggest
+from vlprompt.errors import BadSettings, UserError, suggest
+from vlprompt.runs.targets import ScoredImages, build_target
 from vlprompt.settings.build import build_dataset
 from vlprompt.settings.resolution import dataset_settings
 
@@ -22,11 +23,14 @@ class Protocol:
 
     def check(self, cfg: CfgNode) -> None:
         """Refuses settings under which its figures would not mean what their names say."""
+        if (shots := cfg.DATASET.NUM_SHOTS) < 1 and shots != -1:
+            raise UserError(f"The shots must be 1 or more, or -1 for all, not {shots}. Zero-shot is ZeroshotCLIP.")
 
     def scored(self, cfg: CfgNode, trained_on: DatasetBase) -> dict[str, DatasetBase]:
         """By the name of each one's metric. The first has the training classes."""
-        targets = [build_dataset(cfg, {**dataset_settings(name), **AS_IT_COMES}) for name in cfg.TEST.TARGETS]
-        return self.own_classes(cfg, trained_on) | {target.name: target for target in targets}
+        targets = [build_target(cfg, {**dataset_settings(name), **AS_IT_COMES}) for name in cfg.TEST.TARGETS]
+        named = {f"target:{t.name}" if isinstance(t, ScoredImages) else t.name: t for t in targets}
+        return self.own_classes(cfg, trained_on) | named
 
     def own_classes(self, cfg: CfgNode, trained_on: DatasetBase) -> dict[str, DatasetBase]:
         return {"accuracy": trained_on}
@@ -40,11 +44,15 @@ class BaseToNew(Protocol):
         return {"DATASET.SUBSAMPLE_CLASSES": "base"}
 
     def check(self, cfg: CfgNode) -> None:
+        super().check(cfg)
         if cfg.DATASET.SUBSAMPLE_CLASSES != "base":
             raise UserError("base2new trains on the base classes, so DATASET.SUBSAMPLE_CLASSES must be base.")
 
     def own_classes(self, cfg: CfgNode, trained_on: DatasetBase) -> dict[str, DatasetBase]:
-        return {"base": trained_on, "new": build_dataset(cfg, {"DATASET.SUBSAMPLE_CLASSES": "new"})}
+        new = build_dataset(cfg, {"DATASET.SUBSAMPLE_CLASSES": "new"})
+        if new.num_classes < 2:
+            raise BadSettings(f"base2new needs 4 classes or more, two a half, and {new.name} has fewer. Use fewshot.")
+        return {"base": trained_on, "new": new}
 
     def metrics(self, accuracies: dict[str, float]) -> dict[str, float]:
         return {**accuracies, "h": float(harmonic_mean([accuracies["base"], accuracies["new"]]))}

@@ -12,11 +12,12 @@ from yacs.config import CfgNode
 
 from vlprompt import __version__
 from vlprompt.data.base import DatasetBase
+from vlprompt.evaluate.scoring import ImageSet
 from vlprompt.model.method import Method
 from vlprompt.registry import TRAINER_REGISTRY
-from vlprompt.runs.identity import identity_of
 from vlprompt.runs.protocols import protocol_named
 from vlprompt.settings.build import is_half
+from vlprompt.storage.identity import Identity
 from vlprompt.storage.prompt_file import PromptFile
 from vlprompt.train.progress import Training
 from vlprompt.world import get_world
@@ -24,7 +25,8 @@ from vlprompt.world import get_world
 MOST_LISTED_IMAGES = 1_000_000
 
 
-def heading(cfg: CfgNode, dataset: DatasetBase) -> dict[str, Any]:
+def heading(cfg: CfgNode, dataset: DatasetBase, identity: Identity) -> dict[str, Any]:
+    stored = {name: value for name, value in identity.record().items() if name not in ("settings", "sources")}
     return {
         "trainer": cfg.TRAINER.NAME,
         "dataset": dataset.name,
@@ -32,7 +34,9 @@ def heading(cfg: CfgNode, dataset: DatasetBase) -> dict[str, Any]:
         "seed": cfg.SEED,
         "shots": cfg.DATASET.NUM_SHOTS,
         "backbone": cfg.MODEL.BACKBONE.NAME,
-        **identity_of(cfg),
+        "settings": identity.settings,
+        "code": identity.code,
+        "identity": stored,
     }
 
 
@@ -88,7 +92,9 @@ def environment(cfg: CfgNode) -> dict[str, Any]:
     }
 
 
-def scoring_record(cfg: CfgNode, scores: dict[str, dict[str, Any]], *, trained_here: bool) -> dict[str, Any]:
+def scoring_record(
+    cfg: CfgNode, sets: dict[str, ImageSet], scores: dict[str, dict[str, Any]], *, trained_here: bool
+) -> dict[str, Any]:
     """From each metric's evaluation. The first is on the classes that the run trained on."""
 
     def metrics(field: str) -> dict[str, float]:
@@ -105,8 +111,20 @@ def scoring_record(cfg: CfgNode, scores: dict[str, dict[str, Any]], *, trained_h
         "collapsed": trained_here and first.get("accuracy", 0) < first.get("zero_shot", 0),
         "counts": {name: score["total"] for name, score in scores.items()},
         "evaluations": {name: score["name"] for name, score in scores.items()},
+        "images": {name: images.digest for name, images in sets.items()},
+        "left_out": {name: images.left_out for name, images in sets.items() if images.left_out},
         "eval_seconds": sum(score["seconds"] for score in scores.values()),
     }
+
+
+def with_earlier_targets(latest: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
+    """A scoring of the same model on other targets adds to those that it has."""
+    kept = [name for name in earlier.get("counts", {}) if name not in latest["counts"]]
+    by_metric = ("metrics", "zero_shot", "counts", "evaluations", "images", "left_out")
+    added = {
+        field: {name: earlier[field][name] for name in kept if name in earlier.get(field, {})} for field in by_metric
+    }
+    return latest | {field: latest[field] | added[field] for field in by_metric}
 
 
 def scoring_name(record: dict[str, Any]) -> str:
@@ -127,6 +145,8 @@ def describe(results: dict[str, Any]) -> str:
     notes = [f"{results['dataset']}, seed {results['seed']}, {results['backbone']}, {images}{results['split']} images"]
     if results["pretrained_on"]:
         notes.append(f"The prompts were trained before on: {', '.join(results['pretrained_on'])}.")
+    for name, count in results.get("left_out", {}).items():
+        notes.append(f"{count:,} of the images for `{name}` were also trained on, and are left out.")
     if results["collapsed"]:
         notes.append("COLLAPSED: this run ends below zero-shot on its own training classes.")
     return "\n".join([notes[0], tabulate(table, headers="keys", floatfmt=".2f"), *notes[1:]])

@@ -1,39 +1,45 @@
 """One run, from its settings to results.json. Each stage is skipped if the run's folder already holds its outcome."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from yacs.config import CfgNode
 
-from vlprompt import files
+from vlprompt import contents, files
 from vlprompt.data.base import DatasetBase
-from vlprompt.errors import UserError
+from vlprompt.errors import UserError, checking_settings
 from vlprompt.evaluate.classifier import MethodClassifier
 from vlprompt.evaluate.metrics import accuracy
-from vlprompt.evaluate.scoring import ImageSet, predict
+from vlprompt.evaluate.scoring import SHORT_HASH, ImageSet, predict
 from vlprompt.interop.checkpoints import holds_checkpoints, read_prompts
 from vlprompt.interrupts import terminable
 from vlprompt.model.catalog import look_up
-from vlprompt.model.method import Method
+from vlprompt.model.method import Head, Method
 from vlprompt.registry import TRAINER_REGISTRY
 from vlprompt.runs import results
 from vlprompt.runs.evaluations import Evaluations
-from vlprompt.runs.identity import identity_of, model_digest
+from vlprompt.runs.identity import earlier_model_digest, for_prompts, identity_of, learned_from, model_digest
 from vlprompt.runs.protocols import protocol_named
+from vlprompt.runs.targets import build_target
 from vlprompt.settings import schema
 from vlprompt.settings.build import build_dataset, build_method
-from vlprompt.settings.resolution import training_settings
-from vlprompt.storage.folder import RunFolder
-from vlprompt.storage.log import Log
+from vlprompt.settings.resolution import OWN_IMAGES, training_settings
+from vlprompt.storage.folder import Policy, RunFolder
+from vlprompt.storage.identity import Identity, listed
+from vlprompt.storage.log import Log, show
 from vlprompt.storage.prompt_file import PromptFile
 from vlprompt.storage.tensor_file import Damaged
 from vlprompt.train.loop import Loop
 from vlprompt.train.trainer import Trainer
-from vlprompt.world import get_world
+from vlprompt.world import World, get_world
 
 Record = dict[str, Any]
+MOST_KEPT_HASHES = 200_000
 
 
 class Run:
@@ -54,8 +60,16 @@ class Run:
         self.protocol, self.folder = protocol_named(cfg.PROTOCOL), RunFolder(cfg.OUTPUT_DIR)
         self.protocol.check(cfg)
         self.trainer: Trainer = TRAINER_REGISTRY.get(cfg.TRAINER.NAME)(cfg)
-        self.dataset, self.world = dataset or build_dataset(cfg), get_world(cfg.DEVICE)
+        self.dataset = dataset or (build_target(cfg, {}, loaded) if cfg.PROTOCOL == "transfer" else build_dataset(cfg))
         self.trained: PromptFile | None = None  # this run's own prompts, once it has them
+
+    @property
+    def world(self) -> World:
+        return get_world(self.cfg.DEVICE)
+
+    @cached_property
+    def identity(self) -> Identity:
+        return identity_of(self.trainer, self.dataset, trains=self.loaded is None)
 
     @cached_property
     def start(self) -> PromptFile | None:
@@ -72,32 +86,46 @@ class Run:
         return model
 
     def image_sets(self) -> dict[str, ImageSet]:
-        """What it scores, by the name of each set's metric."""
-        options = self.cfg.TEST
-        datasets = {} if options.NO_TEST else self.protocol.scored(self.cfg, self.dataset)
-        return {name: ImageSet(dataset, options.SPLIT, options.MAX_PER_CLASS) for name, dataset in datasets.items()}
+        """What it scores, by the name of each set's metric. In a user's own folders, training images are left out."""
+        options, sets = self.cfg.TEST, {}
+        for name, dataset in ({} if options.NO_TEST else self.protocol.scored(self.cfg, self.dataset)).items():
+            if dataset.num_classes < 2:
+                raise UserError(f"{dataset.name} has one class here, which no answer could get wrong.")
+            learned = self._image_hashes() if dataset.cfg.DATASET.NAME == OWN_IMAGES else []
+            sets[name] = ImageSet(dataset, options.SPLIT, options.MAX_PER_CLASS, frozenset(learned or ()))
+        return sets
 
-    def train_and_score(self, *, force: bool = False) -> Record:
-        """With `force`, a run that is out of date is done again."""
-        sets, identity = self.image_sets(), identity_of(self.cfg, self.dataset)
-        log = Log(self.folder.log, silent=not self.world.is_writer)
+    def is_scored(self) -> bool:
+        """Whether the results are of the prompts in the folder, on the images that it would score now."""
+        if not self.folder.prompts.exists():
+            return False
+        evaluations, options = self._evaluations(read_prompts(self.folder.prompts)), self.cfg.TEST
+        found = [evaluations.stored(images) for images in self.image_sets().values()]
+        saved = not options.SAVE_OUTPUTS or any(self.folder.evaluations.glob("*.safetensors"))
+        return saved and all(score and ("zero_shot" in score or not options.ZERO_SHOT) for score in found)
+
+    def train_and_score(self, policy: Policy = "refuse") -> Record:
+        sets, log, _ = self.image_sets(), Log(self.folder.log, silent=not self.world.is_writer), self.identity
         self._validation_images()
         with self._working():
-            finished = self.world.on_writer(lambda: self._admit(identity, force))
+            finished = self.world.on_writer(lambda: self._admit(policy))
             record, self.trained = finished or self._train(sets, log)
             return self._score(sets, self.trained, record, log)
 
-    def score(self) -> Record:
+    def score(self, *, accept: bool = False) -> Record:
         """Scores with no training. In a folder that holds a training run, it only adds to `eval/`."""
         prompts, folder = self.trained or self.start, self.folder
         if prompts is None and self.trainer.learns:
             raise UserError(f"{self.cfg.TRAINER.NAME} has no trained prompts to score. Pass --model-dir.")
         if not (sets := self.image_sets()):
             raise UserError("TEST.NO_TEST leaves nothing to do.")
+        if self.loaded and not accept:
+            self.loaded.check_code(self.cfg.TRAINER.NAME)
+        with checking_settings():
+            record = results.model_record(self.cfg, self.model, self.start)
         with self._working():
             guest = self.world.on_writer(lambda: folder.holds_training or holds_checkpoints(folder.path))
             log = Log(None if guest else folder.log, silent=not self.world.is_writer)
-            record = results.model_record(self.cfg, self.model, self.start)
             return self._score(sets, prompts or PromptFile({}), record, log, guest=guest)
 
     def fit(self, folder: RunFolder | None, log: Log) -> tuple[Record, PromptFile]:
@@ -120,14 +148,26 @@ class Run:
         options = self.cfg.TEST
         if options.FINAL_MODEL != "best_val" and not self.cfg.TRAIN.VAL_FREQ:
             return None
-        return ImageSet(self.dataset, "val", options.MAX_PER_CLASS if options.SPLIT == "val" else 0)
+        only_shown = options.FINAL_MODEL != "best_val" and options.SPLIT == "val"
+        return ImageSet(self.dataset, "val", options.MAX_PER_CLASS if only_shown else 0)
+
+    def _image_hashes(self) -> list[str] | None:
+        """Of the images that the prompts have learned from, here and before; None if that is not known."""
+        earlier = (self.start and self.start.image_hashes) or []
+        items = [] if self.loaded else learned_from(self.trainer, self.dataset)
+        if len(earlier) + len(items) > MOST_KEPT_HASHES:
+            return None
+        with self.dataset.reading():
+            return [*earlier, *(digest[:SHORT_HASH] for digest in contents.digests(item.impath for item in items))]
 
     def _prompts(self, epoch: int) -> PromptFile:
         options, stages = self.cfg.DATASET, list(self.start.trained_on) if self.start else []
         if epoch:
             this = {"dataset": self.dataset.name, "classes": options.SUBSAMPLE_CLASSES, "shots": options.NUM_SHOTS}
             stages.append({**this, "trainer": self.cfg.TRAINER.NAME})
-        return PromptFile.of(self.cfg, self.model, self.dataset.given_names, epoch, stages)
+        prompts = PromptFile.of(self.cfg, self.model, self.dataset.given_names, epoch, stages)
+        identity = {**prompts.identity, **for_prompts(self.identity, self.start)}
+        return replace(prompts, identity=identity, image_hashes=self._image_hashes())
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -135,7 +175,7 @@ class Run:
             self.world.on_writer(lambda: stack.enter_context(self.folder.locked()))
             yield
 
-    def _admit(self, identity: Record, force: bool) -> tuple[Record, PromptFile] | None:
+    def _admit(self, policy: Policy) -> tuple[Record, PromptFile] | None:
         """Takes the folder for this run, and returns its training if that has ended."""
         folder, resume = self.folder, self.cfg.RESUME
         for used in filter(None, (folder.path, resume)):
@@ -144,9 +184,9 @@ class Run:
                     f"{used} holds a run of the original code, which cannot be resumed. "
                     "Use another folder; MODEL.INIT_WEIGHTS starts from its prompts."
                 )
-        if resume and (differences := RunFolder(resume).differences(identity)):
-            raise UserError(f"Cannot resume from {resume}: {'; '.join(differences)}.")
-        folder.admit(identity, force=force)
+        if resume and (differences := RunFolder(resume).differences(self.identity)):
+            raise UserError(f"Cannot resume from {resume}: {listed(differences)}.")
+        folder.admit(self.identity, policy, "--tag NAME" if self.about else "another --output-dir")
         record = files.read_record(folder.training)
         try:
             return (record, read_prompts(folder.prompts)) if record and folder.prompts.exists() else None
@@ -154,10 +194,12 @@ class Run:
             raise UserError(f"{error} Restore it, or delete it to train again.") from None
 
     def _train(self, sets: dict[str, ImageSet], log: Log) -> tuple[Record, PromptFile]:
-        teacher = look_up(name).label if (name := self.trainer.teacher_name()) else "none"
-        model, dataset, folder = self.model, self.dataset, self.folder
-        for images in sets.values():  # a class that cannot be scored stops the run before its training, not after
-            model.tokenize(images.dataset.classes)
+        dataset, folder = self.dataset, self.folder
+        with checking_settings():  # what cannot be scored stops the run before its training, not after
+            teacher, model = look_up(name).label if (name := self.trainer.teacher_name()) else "none", self.model
+            for images in sets.values():
+                (model.tokenize if self.trainer.learns else partial(Head, model))(images.dataset.classes)
+            self._fetch_towers()
         self._write_config()
         log(f"{self.cfg.TRAINER.NAME} on {dataset.name}, {model.clip.name}, {self.world.device}, in {folder.path}")
         if self.trainer.learns:
@@ -172,37 +214,65 @@ class Run:
             prompts.save(folder.prompts)
         return record, prompts
 
+    def _fetch_towers(self) -> None:
+        """The identity lacks the weights that were not on disk."""
+        if missing := [name for role, name in self.trainer.towers().items() if role not in self.identity.weights]:
+            for name in missing:
+                look_up(name).weights()
+            del self.identity
+            if self.world.is_writer:
+                self.folder.record(self.identity)
+
+    def _evaluations(self, prompts: PromptFile, *, guest: bool = False) -> Evaluations:
+        # The backbone of a finished run may be gone from the disk, and is then known from its record.
+        recorded = (files.read_record(self.folder.identity) or {}).get("weights", {})
+        digest = model_digest(replace(self.identity, weights=recorded | self.identity.weights), prompts)
+        earlier = earlier_model_digest(self.identity, prompts, files.read_record(self.folder.results) or {})
+        return Evaluations(
+            self.cfg, self.folder, lambda: self.model, digest, earlier, f"_{digest[:8]}" if guest else ""
+        )
+
     def _write_config(self) -> None:
         kept = training_settings(self.cfg).keys() | schema.RUNNING
         settings = {key: value for key, value in schema.flatten(self.cfg) if key in kept}
-        if self.world.is_writer:
-            files.write(self.folder.config, schema.to_node(settings).dump(allow_unicode=True))
+        settings["DATASET.ROOT"] = str(Path(settings["DATASET.ROOT"]).expanduser().absolute())
+        text, path = schema.to_node(settings).dump(allow_unicode=True), self.folder.config
+        if self.world.is_writer and not (path.exists() and path.read_bytes() == text.encode(errors="replace")):
+            files.write(path, text)
 
     def _score(
         self, sets: dict[str, ImageSet], prompts: PromptFile, record: Record, log: Log, *, guest: bool = False
     ) -> Record:
         """A `guest` is in another run's folder, and leaves that run's files alone."""
         cfg, folder, writes = self.cfg, self.folder, self.world.is_writer and not guest
-        model = model_digest(cfg, prompts)
-        evaluations = Evaluations(cfg, folder, lambda: self.model, model, f"_{model[:8]}" if guest else "")
+        evaluations = self._evaluations(prompts, guest=guest)
         scores = {metric: evaluations.of(images) for metric, images in sets.items()}
-        latest = results.scoring_record(cfg, scores, trained_here=self.trainer.learns and not self.loaded)
+        latest = results.scoring_record(cfg, sets, scores, trained_here=self.trainer.learns and not self.loaded)
 
         before = (writes and files.read_record(folder.results)) or {}
-        scorings = before["scorings"] if before.get("model") == model else None
-        if scorings is not None and (not scores or latest.items() <= before.items()):
-            summary = before
-            print(f"Already finished: {folder.path}\n{results.describe(summary)}")
+        before = before if before.get("model") in (evaluations.digest, evaluations.earlier_digest) else {}
+        scorings, name = before.get("scorings", {}), results.scoring_name(latest)
+        if scores:
+            latest = results.with_earlier_targets(latest, scorings.get(name, {}))
+            scorings = scorings | {name: latest}
+        elif before:
+            latest = {key: before[key] for key in latest if key in before}
+        heading = results.heading(cfg, self.dataset, self.identity)
+        summary = (
+            before | heading | {"model": evaluations.digest, "given": self.trainer.given(), **self.about, **record}
+        )
+        summary |= {**latest, "scorings": scorings, "format_version": files.FORMAT_VERSION}
+
+        if before and all(before.get(key) == latest[key] for key in ("metrics", "zero_shot", "evaluations", "counts")):
+            show(f"Already finished: {folder.path}\n{results.describe(summary)}")
         else:
-            scorings = (scorings or {}) | ({results.scoring_name(latest): latest} if scores else {})
-            summary = results.heading(cfg, self.dataset) | {"model": model, **self.about, **record, **latest}
-            summary["scorings"] = scorings
             first = next(iter(scores.values()), {})
             log.result(first, results.title(latest), trained=bool(self.trained), per_class=cfg.TEST.PER_CLASS_RESULT)
             log(results.describe(summary))
-            if writes:
-                self._write_config()
-                files.write_json(folder.results, summary)
+        if writes:
+            self._write_config()
+        if writes and json.loads(json.dumps(summary)) != before:
+            files.write_json(folder.results, summary)
         if writes:
             folder.checkpoint.unlink(missing_ok=True)
             folder.error.unlink(missing_ok=True)

@@ -13,6 +13,7 @@ from vlprompt import files
 from vlprompt.errors import UserError, one_line
 from vlprompt.runs import dispatch
 from vlprompt.runs.grid import Request
+from vlprompt.storage.folder import Policy
 
 MAX_REQUEUES = 20
 LEAST_MINUTES = 5  # the notice of a time limit comes up to 150 s early, and kills a job that is still starting
@@ -33,11 +34,11 @@ class Job:
     """Runs travel in submitit's pickle, so no name or path of theirs is ever read by a shell."""
 
     runs: Sequence[Request]
-    force: bool
+    policy: Policy
 
     def __call__(self) -> None:
         try:
-            outcomes = dispatch.perform_all(self.runs, self.force)
+            outcomes = dispatch.perform_all(self.runs, self.policy)
         except KeyboardInterrupt:  # Slurm's SIGTERM; the run has saved
             if _in_grace_time():
                 signal.raise_signal(signal.SIGUSR2)  # submitit queues the job again
@@ -61,7 +62,7 @@ def _in_grace_time() -> bool:
     return state == "RUNNING" and any(map(str.isdigit, preempted))
 
 
-def submit(runs: Sequence[Request], output: str, cluster: Cluster, force: bool = False) -> list[Any]:
+def submit(runs: Sequence[Request], output: str, cluster: Cluster, policy: Policy = "refuse") -> list[Any]:
     """Queues one job array, and returns submitit's jobs."""
     try:
         import submitit
@@ -79,7 +80,7 @@ def submit(runs: Sequence[Request], output: str, cluster: Cluster, force: bool =
             cpus_per_task=cluster.cpus,
             **{name: value for name, value in options.items() if value},
         )
-        return executor.submit_array([Job(runs[i : i + size], force) for i in range(0, len(runs), size)])
+        return executor.submit_array([Job(runs[i : i + size], policy) for i in range(0, len(runs), size)])
     except RuntimeError as error:
         raise UserError(f"Slurm did not take the jobs: {one_line(error)}") from None
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from vlprompt.errors import UserError
-from vlprompt.model.catalog import look_up
+from vlprompt.model.catalog import TIMM, look_up
 from vlprompt.registry import DATASET_REGISTRY, TRAINER_REGISTRY
 from vlprompt.settings import schema
 
@@ -15,10 +14,16 @@ Layer = tuple[Mapping[Any, Any], str]  # changes, and the name of the file that 
 OWN_IMAGES = "OwnImages"
 
 
+def lineage(trainer: type[Any]) -> list[type[Any]]:
+    """The trainers that it descends from, eldest first, and then itself."""
+    return [cls for cls in reversed(trainer.__mro__) if hasattr(cls, "section")][1:]
+
+
 def defaults() -> dict[str, Any]:
     settings = {**schema.TRAINING, **schema.RUNNING}
     for trainer in TRAINER_REGISTRY:
-        section = dict(schema.flatten({"PREC": "fp16", **trainer.defaults}, f"{trainer.section()}."))
+        inherited = {key: value for cls in lineage(trainer) for key, value in cls.defaults.items()}
+        section = dict(schema.flatten({"PREC": "fp16", **inherited}, f"{trainer.section()}."))
         settings.update({key.upper(): tuple(v) if isinstance(v, list) else v for key, v in section.items()})
     return settings
 
@@ -28,9 +33,9 @@ def resolve(layers: Sequence[Layer]) -> CfgNode:
     settings = defaults()
     for changes, origin in layers:
         schema.merge(settings, changes, origin)
-    if not settings["TRAINER.NAME"]:
-        raise UserError("No trainer is named. Pass --trainer; `vlprompt list` shows them.")
     settings["TRAINER.NAME"] = TRAINER_REGISTRY.get(settings["TRAINER.NAME"]).__name__
+    if settings["MODEL.BACKBONE.NAME"].startswith(TIMM):
+        raise UserError("A model of timm has no text tower, so it cannot be the backbone. It can be a COMPANION.")
     settings["MODEL.BACKBONE.NAME"] = look_up(settings["MODEL.BACKBONE.NAME"]).label
     if settings["DATASET.NAME"]:
         settings.update(dataset_settings(settings["DATASET.NAME"]))

@@ -6,7 +6,7 @@ import inspect
 import json
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from importlib import resources
 from importlib.machinery import PathFinder
@@ -16,7 +16,7 @@ from typing import Any
 from vlprompt import files
 
 LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
-SHIPPED = "vlprompt.trainers."
+SHIPPED = ("vlprompt.trainers.", "vlprompt.model.kernel")  # the rest of the package is known by its behaviour
 UNCOUNTED = ("annotation", "returns", "type_comment", "type_ignores", "kind", "ctx")
 
 
@@ -26,19 +26,22 @@ class Code:
 
     digest: the same for every release of a shipped method that `released.json` lists as equal.
     format_1: what results of format 1 called this code.
+    files: the hash of each file that is not shipped, by its path.
     edited: whether a shipped file is not as released.
     """
 
     def __init__(self, *classes: type) -> None:
         self._packages = {cls.__module__.partition(".")[0] for cls in classes}
         defining = {base.__module__ for cls in classes for base in cls.__mro__}
-        self.sources = self._reached(defining, _read, ast.walk)
-        hashes = {name: source_digest(source) for name, source in self.sources.items()}
+        sources = self._reached(defining, _read, ast.walk)
+        hashes = {name: source_digest(source) for name, source in sources.items()}
+        self.files = {_file_of(name): digest for name, digest in hashes.items() if not name.startswith(SHIPPED)}
         shipped = {name: released()["methods"].get(name, {}) for name in hashes if name.startswith(SHIPPED)}
         unchanged = {name: entry for name, entry in shipped.items() if hashes[name] in entry.get("equal", ())}
         hashes |= {name: entry["equal"][0] for name, entry in unchanged.items()}
         fileless = [_bytecode(classes) for name in defining if name in self._packages and not _file_of(name)]
-        self.digest, self.edited = files.digest(sorted([*hashes.values(), *fileless]))[:12], unchanged != shipped
+        notebook = sorted(set(_in_memory(classes, set()))) if fileless else []
+        self.digest, self.edited = files.digest(sorted([*hashes.values(), *notebook]))[:12], unchanged != shipped
 
         def as_in_format_1(name: str) -> bytes:
             return unchanged.get(name, {}).get("format_1", "").encode() or _read(name)
@@ -64,6 +67,11 @@ class Code:
         file = _file_of(name)
         installed = file.startswith(LIBRARIES) or {"site-packages", "dist-packages"} & set(Path(file).parts)
         return file.endswith(".py") and Path(file).is_file() and (package in self._packages or not installed)
+
+
+def edited_since(hashes: Mapping[str, str]) -> bool:
+    """Whether any file of a `Code.files` is still there, with other code."""
+    return any(Path(file).is_file() and source_digest(Path(file).read_bytes()) != hashes[file] for file in hashes)
 
 
 @cache
@@ -138,7 +146,29 @@ def _spec(name: str) -> Any:
     return folders and PathFinder.find_spec(name.rpartition(".")[2], list(folders))
 
 
+def _in_memory(values: Iterable[Any], visited: set[int]) -> Iterator[str]:
+    """A notebook has no file, so this describes its classes, and the functions and constants that they name."""
+    for value in values:
+        if id(value) in visited or (callable(value) and _file_of(getattr(value, "__module__", None) or "sys")):
+            continue
+        visited.add(id(value))
+        if inspect.isclass(value) and value.__module__ != "builtins":
+            members = [member for name, member in vars(value).items() if name == "__init__" or name[:2] != "__"]
+            yield from _in_memory([*members, *value.__bases__], visited)
+        elif inspect.isfunction(value):
+            codes = [value.__code__]
+            for code in codes:
+                codes += filter(inspect.iscode, code.co_consts)
+                constants = [x for x in code.co_consts if not inspect.iscode(x) and x != value.__doc__]
+                yield repr((code.co_name, code.co_code, code.co_names, constants, value.__defaults__))
+                named = {name: value.__globals__[name] for name in code.co_names if name in value.__globals__}
+                yield from (f"{name} = {x!r}" for name, x in named.items() if isinstance(x, int | float | str))
+                yield from _in_memory(named.values(), visited)
+        elif isinstance(value, int | float):
+            yield repr(value)
+
+
 def _bytecode(classes: tuple[type, ...]) -> str:
-    """Stands in for the file that a notebook does not have."""
+    """What stood in for a notebook's file in format 1."""
     codes = [member.__code__ for cls in classes for member in vars(cls).values() if inspect.isfunction(member)]
     return files.digest([(c.co_code, c.co_names, [x for x in c.co_consts if not inspect.iscode(x)]) for c in codes])

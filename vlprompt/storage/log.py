@@ -1,6 +1,8 @@
 """A run's log.txt, which is also printed. Its result block is the one that the originals' parsers read."""
 
+import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,15 @@ from vlprompt import files
 RESULT_LINE = re.compile(r"Finish(ed)? training$|Evaluate on the |=> (per-class )?result$|\* \w+: ")
 
 
+def show(line: str) -> None:
+    """Prints above any progress bar. If nobody reads any more, as after `| head`, the run goes on unseen."""
+    try:
+        tqdm.write(line)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 class Log:
     """With no `path` it only prints, and with `silent` it does nothing."""
 
@@ -19,7 +30,7 @@ class Log:
 
     def __call__(self, line: str) -> None:
         if not self.silent:
-            tqdm.write(line)
+            show(line)
         if self.path:
             files.append(self.path, line + "\n")
 

@@ -14,11 +14,16 @@ from yacs.config import CfgNode
 from vlprompt import files
 from vlprompt.classes import Classes
 from vlprompt.errors import UserError, some
-from vlprompt.model.backbone import Backbone
+from vlprompt.model.backbone import Backbone, last_seen, weights_digest
+from vlprompt.model.behaviour import deviations
+from vlprompt.model.behaviour_of_methods import for_predicting
 from vlprompt.model.method import Method
+from vlprompt.registry import TRAINER_REGISTRY
 from vlprompt.settings.build import build_transform
 from vlprompt.settings.resolution import training_settings
 from vlprompt.storage import tensor_file
+from vlprompt.storage.folder import RunFolder
+from vlprompt.storage.identity import code_differences, listed
 
 
 @dataclass
@@ -28,6 +33,9 @@ class PromptFile:
 
     labels: what `predict` answers for each class, where that differs from the name that CLIP reads.
     trained_on: each training that these prompts have been through, first to last.
+    identity: the `code`, `engine`, `weights` and seed-free `recipe` that made them, and the weights of the
+        method's `other_towers` by their settings. It is empty in format 1.
+    image_hashes: of the images that they learned from, if known.
     """
 
     tensors: dict[str, Tensor]
@@ -40,6 +48,8 @@ class PromptFile:
     layout: str = ""
     epoch: int = 0
     trained_on: list[dict[str, Any]] = field(default_factory=list)
+    identity: dict[str, Any] = field(default_factory=dict)
+    image_hashes: list[str] | None = None
     path: Path = Path()
     start_token: Tensor | None = None  # the embedding that an original's checkpoint holds, which tells its backbone
 
@@ -50,29 +60,42 @@ class PromptFile:
         """The model's parameters as they are now."""
         preprocessing = build_transform(cfg, model.clip, photos=False).describe()
         about = (cfg.TRAINER.NAME, model.clip.name, training_settings(cfg), preprocessing)
-        return cls(model.learned(), *about, model.classes, list(labels), model.layout(), epoch, trained_on)
+        code, engine = TRAINER_REGISTRY.get(cfg.TRAINER.NAME).code.digest, deviations(for_predicting())
+        identity = {"code": code, "engine": engine, "weights": weights_digest(cfg.MODEL.BACKBONE.NAME)}
+        return cls(model.learned(), *about, model.classes, list(labels), model.layout(), epoch, trained_on, identity)
 
     def save(self, path: Path) -> None:
         classes = self.classes or Classes(())
         stored = ("method", "backbone", "settings", "preprocessing", "labels", "layout", "epoch", "trained_on")
-        fields = {name: getattr(self, name) for name in stored}
+        fields = {name: getattr(self, name) for name in (*stored, "identity", "image_hashes")}
         fields.update(classnames=classes.names, template=classes.template, dataset=classes.dataset)
         tensor_file.write(path, self.tensors, fields)
 
     def usable_settings(self) -> dict[str, Any]:
         """Without those that name the training data and the starting prompts, which need not be at hand."""
         unneeded = ("DATASET.", "MODEL.INIT_WEIGHTS")
-        return {k: v for k, v in self.settings.items() if k == "DATASET.NUM_SHOTS" or not k.startswith(unneeded)}
+        usable = {k: v for k, v in self.settings.items() if k == "DATASET.NUM_SHOTS" or not k.startswith(unneeded)}
+        if (
+            ":/" in self.backbone
+            and not _is_at_hand(self.backbone)
+            and (moved := last_seen(self.identity.get("weights", "")))
+        ):
+            usable["MODEL.BACKBONE.NAME"] = moved
+        return usable
 
     def recipe(self) -> str:
         """The same for prompts that differ only in their seed; for those of unknown training, the prompts' own."""
+        if "recipe" in self.identity:
+            return files.digest(self.identity["recipe"], self.epoch)[:8]
         known = self.settings.get("DATASET.NAME")
         settings = {key: value for key, value in self.settings.items() if key != "SEED"}
         return files.digest(settings, self.trained_on, self.epoch, "" if known else tensors_digest(self.tensors))[:8]
 
     def was_learned_on(self, clip: Backbone) -> bool:
-        if self.start_token is None:
-            return self.backbone in ("", clip.name)
+        if weights := self.identity.get("weights"):
+            return weights == weights_digest(clip.entry.name)
+        if self.start_token is None:  # format 1 has only a name, and local weights may have moved
+            return self.backbone in ("", clip.name) or (":/" in self.backbone and not _is_at_hand(self.backbone))
         token = clip.text.embed(clip.tokenizer.start).flatten()
         return token.shape == self.start_token.shape and torch.allclose(token, self.start_token, 2e-3, 1e-6)
 
@@ -90,7 +113,11 @@ class PromptFile:
             if name in expected and tensor.shape != expected[name].shape
         ]
         if not self.was_learned_on(model.clip):
-            faults = [f"it was learned on {self.backbone or 'another backbone'}, not {model.clip.name}"]
+            other = self.backbone if self.backbone not in ("", model.clip.name) else "other weights"
+            faults = [f"it was learned on {other}, not {model.clip.name} as that is now"]
+        for key, weights in self.identity.get("other_towers", {}).items():
+            if weights and model.cfg.get(key) and weights_digest(model.cfg[key]) not in ("", weights):
+                faults = [f"it was learned with other weights than those of {model.cfg[key]}"]
         if not faults and "[1]" in self.layout and self.layout != (layout := model.layout()):
             faults = [f"its sentences are laid out as '{self.layout}', not '{layout}'"]
         if not all(torch.isfinite(tensor).all() for tensor in self.tensors.values()):
@@ -98,6 +125,25 @@ class PromptFile:
         if faults:
             raise UserError(f"{self.path} does not fit these settings: {some(faults, 3)}.")
         model.load_state_dict(self.tensors, strict=False)
+
+    def check_code(self, trainer: str) -> None:
+        """Refuses prompts whose method has been edited since, unless their run has accepted the change."""
+        if not self.identity or self.method != trainer:
+            return
+        code, engine = TRAINER_REGISTRY.get(trainer).code.digest, deviations(for_predicting())
+        run = files.read_record(RunFolder(self.path.parent).identity) or {}
+        accepted = any(change["code"] == self.identity["code"] for change in run.get("accepted", []))
+        then = run if accepted else self.identity
+        engine_then = {part: digest for part, digest in then["engine"].items() if part in for_predicting()}
+        if differences := code_differences(then["code"], code, engine_then, engine):
+            raise UserError(
+                f"Since {self.path} was made, {listed(differences)}. "
+                "Pass --accept if that cannot change what its prompts mean, or train it again."
+            )
+
+
+def _is_at_hand(backbone: str) -> bool:
+    return Path(backbone.partition(":")[2]).exists()
 
 
 def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
@@ -114,6 +160,7 @@ def read(file: Path) -> PromptFile:
         data = {
             name: json.loads(metadata[name]) for name in ("settings", "preprocessing", "labels", "epoch", "trained_on")
         }
+        data |= {name: json.loads(metadata[name]) for name in ("identity", "image_hashes") if name in metadata}
         classes = Classes(tuple(json.loads(metadata["classnames"])), metadata["template"], metadata["dataset"])
     except (KeyError, ValueError):
         raise tensor_file.Damaged(f"{file} is not a prompt file. A run's is called prompts.safetensors.") from None

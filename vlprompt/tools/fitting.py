@@ -19,7 +19,6 @@ from vlprompt.errors import UserError, some
 from vlprompt.evaluate.classifier import MethodClassifier, zero_shot
 from vlprompt.evaluate.scoring import ImageSet, predict
 from vlprompt.registry import TRAINER_REGISTRY
-from vlprompt.runs.identity import identity_of
 from vlprompt.runs.run import Run
 from vlprompt.settings import recipes
 from vlprompt.settings.resolution import OWN_IMAGES, resolve
@@ -177,7 +176,7 @@ class _Job:
         run = Run(cfg, dataset=_Fold(cfg, splits, self.names))
         if run.trainer.learns:
             self.say(f"Training {name} on {len(splits.train):,} images")
-        folder = RunFolder(self.work / files.digest(identity_of(cfg, run.dataset))) if self.work else None
+        folder = RunFolder(self.work / files.digest(run.identity.record())) if self.work else None
         return run, run.fit(folder, Log(None, silent=True))[1]
 
 
