@@ -6,6 +6,7 @@ from typing import Any
 
 from yacs.config import CfgNode
 
+from vlprompt.errors import UserError
 from vlprompt.model.catalog import TIMM, look_up
 from vlprompt.registry import DATASET_REGISTRY, TRAINER_REGISTRY
 from vlprompt.settings import schema
