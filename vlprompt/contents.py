@@ -14,10 +14,10 @@ SETTLING_NS = 3 * 10**9  # a file this fresh can change again within one tick of
 
 
 def digests(paths: Iterable[str | Path]) -> list[str]:
-    found, changed = [], {}
+    found, changed, here = [], {}, os.getcwd()  # noqa: PTH109  (Paths are slow)
     for path in paths:
-        folder, name = os.path.split(path)
-        status, known = os.stat(path), _known(os.path.abspath(folder))  # noqa: PTH100, PTH116  (Paths are slow)
+        folder, separator, name = str(path).rpartition(os.sep)
+        status, known = os.stat(path), _known(here, folder + separator)  # noqa: PTH116
         # The change time catches a replacement that restores the modification time.
         stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
         stamped, digest = known.get(name, ("", ""))
@@ -26,10 +26,10 @@ def digests(paths: Iterable[str | Path]) -> list[str]:
             with Path(path).open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
             if settled:
-                known[name], changed[folder] = (stamp, digest), known
+                known[name], changed[folder + separator] = (stamp, digest), known
         found.append(digest)
     for folder, known in changed.items():
-        cache.put(files.digest("contents", Path(folder).absolute()), json.dumps(known).encode())
+        cache.put(_key(here, folder), json.dumps(known).encode())
     return found
 
 
@@ -38,5 +38,9 @@ def digest(path: str | Path) -> str:
 
 
 @lru_cache(maxsize=2**15)
-def _known(folder: str) -> dict[str, tuple[str, str]]:
-    return json.loads(cache.get(files.digest("contents", folder)) or "{}")
+def _known(here: str, folder: str) -> dict[str, tuple[str, str]]:
+    return json.loads(cache.get(_key(here, folder)) or "{}")
+
+
+def _key(here: str, folder: str) -> str:
+    return files.digest("contents", Path(here, folder))

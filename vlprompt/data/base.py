@@ -4,13 +4,13 @@ import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from yacs.config import CfgNode
 
-from vlprompt import files
+from vlprompt import contents, files
 from vlprompt.classes import Classes, check_class_count
 from vlprompt.data import sampling
 from vlprompt.data.sources import Part
@@ -174,14 +174,19 @@ class SplitFileDataset(DatasetBase):
     def read(self) -> Splits:
         path = self.directory / self.split
         self.require(self.image_dir, path)
-        rows: Any = files.read_json(path)
-        folder = str(self.image_dir)
-        try:
-            return Splits(
-                *(
-                    [Datum(f"{folder}/{image}", int(label), 0, str(name)) for image, label, name in rows[split]]
-                    for split in Splits._fields
-                )
+        return Splits(*map(list, _read_split_file(path, str(self.image_dir), contents.digest(path))))
+
+
+@lru_cache(maxsize=2)
+def _read_split_file(path: Path, folder: str, digest: str) -> Splits:
+    """A grid reads each file for every run. `digest` is its hash, so that an edited one is read again."""
+    rows: Any = files.read_json(path)
+    try:
+        return Splits(
+            *(
+                [Datum(f"{folder}/{image}", int(label), 0, str(name)) for image, label, name in rows[split]]
+                for split in Splits._fields
             )
-        except (KeyError, TypeError, ValueError):
-            raise UserError(f"{path} must hold train, val and test, each rows of [path, label, class name].") from None
+        )
+    except (KeyError, TypeError, ValueError):
+        raise UserError(f"{path} must hold train, val and test, each rows of [path, label, class name].") from None

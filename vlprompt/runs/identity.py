@@ -58,13 +58,18 @@ def _of_data(trainer: Trainer, dataset: DatasetBase, trains: bool) -> dict[str, 
     validation = dataset.val if trainer.learns and trainer.uses_validation() else []
     classes = (dataset.classnames, dataset.template, dataset.photos)
     # A benchmark's other images need not be at hand, and its split file names them.
-    pool = _present(dataset.pool) if dataset.photos else [(dataset.relative(i), i.label) for i in dataset.pool]
+    pool = _present(dataset.pool) if dataset.photos else _named(dataset)
     rows = [(dataset.relative(item), item.label) for item in items if cfg.OPTIM.MAX_EPOCH]
     return {
         "dataset": files.digest(pool, classes),
         "data": files.digest(hashes, [item.label for item in items], _present(validation), classes),
         "earlier_data": files.digest(rows, hashes if 0 < len(rows) <= FORMAT_1_HASHED else [], dataset.classes),
     }
+
+
+def _named(dataset: DatasetBase) -> list[object]:
+    names = "\n".join(str(item.impath) for item in dataset.pool).replace(f"{dataset.image_dir}/", "")
+    return [names, [item.label for item in dataset.pool]]
 
 
 def _present(items: Sequence[Datum]) -> list[tuple[str, int]]:
