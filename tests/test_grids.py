@@ -1,12 +1,14 @@
 """Grids, plugins, and noticing that a method's code has changed."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
-from helpers import assert_identical
+from helpers import NAMES, assert_identical, write_split_dataset
 from safetensors.torch import load_file
 
+import vlprompt
 from vlprompt import TRAINER_REGISTRY
 from vlprompt.model import backbone
 from vlprompt.storage.folder import RunFolder
@@ -179,3 +181,32 @@ def test_prepare_fetches_teachers_and_offline_fails_at_once(command, monkeypatch
 
     monkeypatch.setattr("vlprompt.model.catalog.download_pretrained", offline)
     assert "vlprompt prepare" in command.refused(*command.words("RPP", "TRAINER.RPP.TEACHER", "RN50x64"))
+
+
+def test_python_runs_the_same_grid_as_the_command(command):
+    command.run("CoOp")
+    settings = {"OPTIM": {"MAX_EPOCH": 3}, "DATALOADER.TRAIN_X.BATCH_SIZE": 4, "DEVICE": "cpu"}
+    given = {"dataset": "eurosat", "shots": 2, "root": command.root, "output": command.output, "backbone": command.tiny}
+    expected, folder = command.results(), command.folder()
+    first, second = vlprompt.run("fewshot", trainer="coop", seed=range(1, 3), settings=settings, **given)
+    assert (first, second["seed"]) == ({**expected, "folder": str(folder)}, 2)
+    with pytest.raises(vlprompt.UserError, match=r"LinearProbe/.*seed1: .*not trained on"):
+        vlprompt.run("base2new", trainer=["linearprobe", "zeroshotclip"], **given)
+    assert states(command) == "3 done, 0 running, 0 failed, 0 waiting"
+
+
+def test_one_method_starts_from_anothers_runs_over_datasets_and_seeds(command):
+    root = write_split_dataset(Path("d"))
+    write_split_dataset(root, NAMES[:4], "dtd", "images", "split_zhou_DescribableTextures.json")
+    grid = ["--root", root, "--seed", "1,2", "--dataset", "eurosat,dtd"]
+    command.run("CoOp", *grid, "--output", "first")
+    recipe = next(Path("first").glob("**/seed1")).parent.name
+    pattern = f"first/fewshot/{{dataset}}/shots_{{shots}}/CoOp/{recipe}/seed{{seed}}"
+    words = command.words("CoCoOp", *grid, "--init", pattern, "OPTIM.MAX_EPOCH", 0, "TRAINER.COCOOP.CTX_INIT", "")
+    assert "started afresh: meta_net" in command(*words, "TRAINER.COCOOP.N_CTX", 16).out
+    for file in command.output.glob("**/prompts.safetensors"):
+        start = Path("first/fewshot", file.parents[4].name, "shots_2/CoOp", recipe, file.parent.name, file.name)
+        assert load_file(file)["ctx"].equal(load_file(start)["ctx"])
+    cells = [cell for cell in vlprompt.report(command.output) if cell["table"] == "fewshot" and "CoCoOp" in cell["row"]]
+    assert [(cell["row"], cell["seeds"]) for cell in cells] == [("CoCoOp (pretrained on the same dataset)", 2)] * 2
+    assert re.search("ctx is .16, 32., not .4, 32.", command(*words, status=2).err)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from vlprompt.model.prompts import QKV, Prompts
     from vlprompt.registry import DATASET_REGISTRY, TRAINER_REGISTRY
     from vlprompt.reports.build import report
+    from vlprompt.runs.api import run
     from vlprompt.tools.fitting import fit
     from vlprompt.tools.predictor import load
     from vlprompt.train.progress import Training
@@ -30,6 +31,7 @@ _HOMES = {
     "model.prompts": ("QKV", "Prompts"),
     "registry": ("DATASET_REGISTRY", "TRAINER_REGISTRY"),
     "reports.build": ("report",),
+    "runs.api": ("run",),
     "tools.fitting": ("fit",),
     "tools.predictor": ("load",),
     "train.progress": ("Training",),

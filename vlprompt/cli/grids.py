@@ -46,7 +46,9 @@ GRID = (
     arg("--recipe", default="", help="a yaml file, or the name of one in configs/trainers/<Trainer>"),
     arg("--variant", type=words, default=[""], metavar="A,B", help="variants named in the recipe; `default` is none"),
     arg("--sweep", action="append", default=[], metavar="KEY=a,b,c", help="a run for each value; repeatable"),
-    arg("--init", default="", metavar="FILE", help="prompts to start from"),
+    arg(
+        "--init", default="", metavar="FILE", help="prompts to start from; {dataset}, {shots} and {seed} are filled in"
+    ),
     arg("--tag", default="", help="keeps these runs apart from earlier ones"),
     *SOURCE_FLAGS,
     PLUGIN,
@@ -66,8 +68,6 @@ def _planned(args: argparse.Namespace) -> list["Request"]:
     from vlprompt.runs.grid import Grid
     from vlprompt.settings import schema
 
-    if not args.dataset and args.protocol != "xd":
-        raise UserError("Pass --dataset; `vlprompt list` shows them.")
     flags = {"MODEL.INIT_WEIGHTS": args.init, "MODEL.BACKBONE.NAME": args.backbone, **source_settings(args)}
     sweeps = {}
     for sweep in args.sweep:
@@ -78,7 +78,7 @@ def _planned(args: argparse.Namespace) -> list["Request"]:
     return Grid(
         args.protocol,
         args.trainer,
-        args.dataset or ["imagenet"],
+        args.dataset or [],
         args.shots,
         args.seed,
         args.root,

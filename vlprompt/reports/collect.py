@@ -91,6 +91,10 @@ def _run(folder: Path, results: dict[str, Any]) -> Score:
     # Starting prompts count by their recipe, since each seed may have its own.
     facts["init"] = results.get("init_recipe") or settings[INIT]
     settings[INIT] = settings[INIT] and facts["init"]
+    sources = tuple(results.get("pretrained_on", ()))
+    if "{dataset}" in results.get("init_pattern", ""):  # one row across datasets, each with its own starting prompts
+        settings["DATASET.INIT"], facts["init"] = facts["init"], files.digest(results["init_pattern"])[:8]
+        sources = tuple("the same dataset" if name == results["dataset"] else name for name in sources)
     return Score(
         folder,
         protocol=str(results["protocol"]),
@@ -101,7 +105,7 @@ def _run(folder: Path, results: dict[str, Any]) -> Score:
         seed=int(results["seed"]),
         variant=results.get("variant", ""),
         tag=results.get("tag", ""),
-        pretrained_on=tuple(results.get("pretrained_on", ())),
+        pretrained_on=sources,
         given=tuple(results.get("given", ())),
         settings=settings,
         overridden=frozenset(results.get("overrides", ())) & settings.keys() - PLACING - {BACKBONE, INIT},

@@ -3,7 +3,7 @@
 import glob
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
@@ -27,6 +27,7 @@ from vlprompt.storage.prompt_file import tensors_digest
 
 IN_THE_PATH = ("SEED", "DATASET.NUM_SHOTS", "DATASET.NAME", "TRAINER.NAME")
 DEFAULT_ROOT, DEFAULT_SHOTS = schema.RUNNING["DATASET.ROOT"], 16
+INIT = "MODEL.INIT_WEIGHTS"
 MAX_RUNS = 100_000
 
 
@@ -61,27 +62,48 @@ class Grid:
     def runs(self) -> list[Request]:
         """In an order that keeps a dataset's runs, and so its cached features, together."""
         self._check()
-        axes: list[Sequence[Any]] = [expand(self.datasets), self.trainers, self.variants, self.shots]
+        axes: list[Sequence[Any]] = [expand(self.datasets or ["imagenet"]), self.trainers, self.variants, self.shots]
         axes += self.sweeps.values()
         count = len(self.seeds) * math.prod(map(len, axes))
         if count > MAX_RUNS:
             raise UserError(f"That is {count:,} runs, and a grid's limit is {MAX_RUNS:,}.")
         runs: dict[Path, Request] = {}
         for dataset, trainer, variant, shots, *values in product(*axes):
-            overrides = {**self.overrides, **dict(zip(self.sweeps, values, strict=True))}
-            cfg, about = self.settings(dataset, trainer, variant, shots, overrides)
-            for seed in [cfg.SEED] if "SEED" in map(str.upper, overrides) else self.seeds:
-                run = placed(Request(changed(cfg, {"SEED": cfg.SEED if seed is None else seed}), about), self.output)
+            overrides = {key.upper(): value for key, value in schema.flatten(self.overrides)}
+            overrides |= dict(zip(map(str.upper, self.sweeps), values, strict=True))
+            for request in self._seeded(dataset, trainer, variant, shots, overrides):
+                run = placed(request, self.output)
                 if runs.setdefault(run.folder, run).cfg != run.cfg:
                     raise UserError(
                         f"Two runs would share {run.folder}. Sweep a training setting, and name datasets apart."
                     )
         return list(runs.values())
 
+    def _seeded(
+        self, dataset: str, trainer: str, variant: str, shots: int | None, overrides: dict[str, Any]
+    ) -> Iterator[Request]:
+        """A request for each seed. Their settings are resolved once, unless each has its own starting prompts."""
+        pattern = str(overrides.get(INIT, ""))
+        varies = bool(re.search(r"\{(dataset|shots|seed)\}", pattern))
+        cfg, about = self.settings(dataset, trainer, variant, shots, {**overrides, INIT: ""} if varies else overrides)
+        for seed in [None] if "SEED" in overrides else self.seeds:
+            seed = cfg.SEED if seed is None else seed
+            if varies:
+                name = DATASET_REGISTRY.get(cfg.DATASET.NAME).name_in(cfg)
+                path = pattern.replace("{shots}", str(cfg.DATASET.NUM_SHOTS)).replace("{seed}", str(seed))
+                filled = {**overrides, INIT: path.replace("{dataset}", name)}
+                cfg, about = self.settings(dataset, trainer, variant, shots, filled)
+                about["init_pattern"] = pattern
+            yield Request(changed(cfg, {"SEED": seed}), about)
+
     def _check(self) -> None:
+        if self.protocol in ("", "transfer"):
+            raise UserError("The protocol must be base2new, fewshot, xd or pretrain.")
+        if not self.datasets and self.protocol != "xd":
+            raise UserError("Name a dataset, with --dataset; `vlprompt list` shows them.")
         if self.tag and not re.fullmatch(r"[\w.+-]+", self.tag):
             raise UserError(f"The tag {self.tag!r} goes in a folder's name, so use letters, digits and . _ + - only.")
-        for key in map(str.upper, (*self.overrides, *self.sweeps)):
+        for key in map(str.upper, (*dict(schema.flatten(self.overrides)), *self.sweeps)):
             if key in ("TRAINER.NAME", "DATASET.NAME", "DATASET.SOURCE", "PROTOCOL", "OUTPUT_DIR", "RESUME"):
                 raise UserError(f"{key} is set by this command's own arguments. `vlprompt train` takes it.")
         for dataset in expand(self.datasets):

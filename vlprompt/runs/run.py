@@ -12,7 +12,7 @@ from yacs.config import CfgNode
 
 from vlprompt import contents, files
 from vlprompt.data.base import DatasetBase
-from vlprompt.errors import UserError, checking_settings
+from vlprompt.errors import UserError, checking_settings, some
 from vlprompt.evaluate.classifier import MethodClassifier
 from vlprompt.evaluate.metrics import accuracy
 from vlprompt.evaluate.scoring import SHORT_HASH, ImageSet, predict
@@ -82,7 +82,9 @@ class Run:
         """Built on first use, since a run that is finished needs none."""
         model = build_method(self.cfg, (self.loaded and self.loaded.classes) or self.dataset.classes)
         if prompts := self.trained or self.start:
-            prompts.load_into(model)
+            # A method that adds parameters to another can start from that one's prompts.
+            extends = prompts is not self.loaded and prompts.method != self.cfg.TRAINER.NAME and bool(prompts.tensors)
+            prompts.load_into(model, whole=not extends)
         return model
 
     def image_sets(self) -> dict[str, ImageSet]:
@@ -122,6 +124,8 @@ class Run:
         if self.loaded and not accept:
             self.loaded.check_code(self.cfg.TRAINER.NAME)
         with checking_settings():
+            if prompts:
+                prompts.load_into(self.model)  # whole, since nothing will train the rest
             record = results.model_record(self.cfg, self.model, self.start)
         with self._working():
             guest = self.world.on_writer(lambda: folder.holds_training or holds_checkpoints(folder.path))
@@ -207,6 +211,8 @@ class Run:
             phrase = f" {model.cfg.get('CTX_INIT', '')!r}" if start == "phrase" else ""
             log(f"{len(dataset.train_x):,} training images of {dataset.num_classes:,} classes; teacher: {teacher}")
             log(f"Prompts start from: {start}{phrase}")
+            if self.start and (added := [name for name in model.learned() if name not in self.start.tensors]):
+                log(f"Not in that file, so started afresh: {some(added)}")
             log(f"Tokens: {model.clip.tokenizer.describe(model.tokenize(model.classes))}")
         record, prompts = self.fit(folder, log)
         if self.world.is_writer:

@@ -99,13 +99,17 @@ class PromptFile:
         token = clip.text.embed(clip.tokenizer.start).flatten()
         return token.shape == self.start_token.shape and torch.allclose(token, self.start_token, 2e-3, 1e-6)
 
-    def load_into(self, model: Method) -> None:
-        """Refuses prompts that were learned for anything but this model's backbone, shapes and sentences."""
+    def load_into(self, model: Method, *, whole: bool = True) -> None:
+        """
+        Refuses prompts that were learned for anything but this model's backbone, shapes and sentences.
+
+        whole: whether the file must hold every tensor of the model.
+        """
         for name, buffer in model.named_buffers():
             if not buffer.numel() and name in self.tensors:  # its size comes from the training data
                 buffer.resize_(self.tensors[name].shape)
         expected = model.learned()
-        faults = [f"it lacks {name}" for name in expected if name not in self.tensors]
+        faults = [f"it lacks {name}" for name in expected if whole and name not in self.tensors]
         faults += [f"it also has {name}" for name in self.tensors if name not in expected]
         faults += [
             f"its {name} is {list(tensor.shape)}, not {list(expected[name].shape)}"
