@@ -84,6 +84,7 @@ class Command:
         own = {
             "RPP": ["TRAINER.RPP.TEACHER", self.teacher],
             "CLIPLoRA": ["TRAINER.CLIPLORA.N_ITERS", 3, "OPTIM.LR", 0.01],
+            "CoPrompt": ["TRAINER.COPROMPT.TEMPLATES", "clip7"],
             "POMP": ["TRAINER.POMP.UPDATE_CLASS_NUM", 3],
         }
         flags = ["--trainer", trainer, "--dataset", dataset, "--shots", 2, "--backbone", self.tiny]

@@ -31,19 +31,20 @@ from vlprompt.model.method import Head
 from vlprompt.train.trainer import Trainer
 
 LABELS = [0, 5, 2, 2]
-SOLVED = ("LinearProbe", "KernelProbe")  # these take no steps
+SOLVED = ("LinearProbe", "KernelProbe", "TipAdapter")  # these take no steps
 
 
 def ready(name, tiny, teacher, **own):
     """A trainer with perturbed parameters, and a step's inputs."""
-    trainer = make_trainer(name, tiny, **({"TEACHER": teacher} if name == "RPP" else {}), **own)
+    needed = {"RPP": {"TEACHER": teacher}, "CoPrompt": {"TEMPLATES": "dataset"}}
+    trainer = make_trainer(name, tiny, **needed.get(name, {}), **own)
     perturb(trainer.model.eval())
     frozen, images = load_backbone(trainer.teacher_name() or tiny), torch.randn(4, 3, 224, 224)
     trainer.model.prepare(frozen)
     return trainer, inputs_for(trainer, images, LABELS, F.normalize(torch.randn(4, frozen.width), dim=-1))
 
 
-@pytest.mark.parametrize("name", [name for name in LEARNERS if name not in ("CLIPLoRA", "KernelProbe")])
+@pytest.mark.parametrize("name", sorted({*LEARNERS} - {"CLIPLoRA", "KernelProbe", "TipAdapter", "TipAdapterF"}))
 def test_loss_and_gradients_equal_those_on_the_plain_towers(name, tiny, teacher):
     trainer, inputs = ready(name, tiny, teacher)
     fast = trainer.forward(inputs)["loss"]

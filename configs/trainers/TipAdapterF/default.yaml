@@ -1,0 +1,30 @@
+# Tip-Adapter-F, few-shot (arXiv 2207.09519). All values are the official code's, which runs RN50.
+# Datasets that are not listed get ImageNet's ALPHA and ranges, by our choice.
+# bash scripts/tipadapterf/fewshot.sh DATASET SHOTS [SEED]
+
+INPUT:
+  RRCROP_SCALE: [0.5, 1.0]
+
+DATALOADER:
+  TRAIN_X:
+    BATCH_SIZE: 256
+    DROP_LAST: false
+
+OPTIM:
+  NAME: adamw
+  LR: 0.001
+  WEIGHT_DECAY: 0.01
+  MAX_EPOCH: 20
+
+PER_DATASET:
+  imagenet: {TRAINER.TIPADAPTERF: {ALPHA: 1.17, MAX_ALPHA: 3, MAX_BETA: 7, TEMPLATES: clip7}}
+  caltech101: {TRAINER.TIPADAPTERF: {ALPHA: 3, MAX_ALPHA: 5, MAX_BETA: 12}}
+  oxford_pets: {TRAINER.TIPADAPTERF: {ALPHA: 1.17, MAX_ALPHA: 3, MAX_BETA: 7}}
+  stanford_cars: {TRAINER.TIPADAPTERF: {ALPHA: 3, MAX_ALPHA: 10, MAX_BETA: 20}}
+  oxford_flowers: {TRAINER.TIPADAPTERF: {ALPHA: 10, MAX_ALPHA: 50, MAX_BETA: 50}}
+  food101: {TRAINER.TIPADAPTERF: {ALPHA: 1.17, MAX_ALPHA: 10, MAX_BETA: 10}}
+  fgvc_aircraft: {TRAINER.TIPADAPTERF: {ALPHA: 5, MAX_ALPHA: 30, MAX_BETA: 30}}
+  sun397: {TRAINER.TIPADAPTERF: {ALPHA: 1.17, MAX_ALPHA: 10, MAX_BETA: 12}}
+  dtd: {TRAINER.TIPADAPTERF: {ALPHA: 2, MAX_ALPHA: 13, MAX_BETA: 13}}
+  eurosat: {TRAINER.TIPADAPTERF: {ALPHA: 2, MAX_ALPHA: 10, MAX_BETA: 12}, OPTIM.MAX_EPOCH: 100}
+  ucf101: {TRAINER.TIPADAPTERF: {ALPHA: 3, MAX_ALPHA: 3, MAX_BETA: 7}}

@@ -1,0 +1,106 @@
+"""
+Each method, with its shipped recipe and OpenAI's ViT-B/16, against stored outputs of its official code.
+
+Those are of one training step in fp32 on a CPU, with no dropout. Images and parameters come from seeds. Each case in
+fixtures/official.json names its repository and commit, and has:
+
+started: the parameters that keep the method's own start beneath the noise. All others are noise alone.
+logits, unseen_logits: in evaluation, for the training classes and, where a method tells them apart, for others.
+gradients: each one's norm, then its projections on a few random directions.
+"""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import inputs_for
+
+from vlprompt import DATASET_REGISTRY, TRAINER_REGISTRY
+from vlprompt.classes import Classes
+from vlprompt.model.method import Head
+from vlprompt.runs.grid import Grid
+from vlprompt.settings.build import build_backbone, build_method
+
+CASES = json.loads((Path(__file__).parent / "fixtures" / "official.json").read_text())
+NAMES, UNSEEN, LABELS = ("sea_lion", "pick-up truck", "fern"), ("violin", "red_panda"), [2, 0]
+DESCRIPTIONS = {name: [f"A {name} seen from afar.", f"This {name} fills most of the frame."] for name in NAMES}
+KEY_LABELS = [0, 1, 2, 1, 0]
+
+
+def noise(key, *shape):
+    """NumPy promises that RandomState's streams never change."""
+    return torch.from_numpy(np.random.RandomState(zlib.crc32(key.encode())).standard_normal(shape)).float()
+
+
+def generated_images(key):
+    return F.interpolate(noise(key, len(LABELS), 3, 7, 7), (224, 224), mode="bilinear")
+
+
+def summary(name, gradient):
+    projections = noise(f"directions of {name}", 4, gradient.numel()) @ gradient.flatten()
+    return torch.cat([gradient.norm()[None], projections])
+
+
+def perturbed_trainer(case):
+    name, overrides = case["trainer"], {"DEVICE": "cpu"}
+    if name == "CoPrompt":
+        Path("descriptions.json").write_text(json.dumps(DESCRIPTIONS))
+        overrides["TRAINER.COPROMPT.DESCRIPTIONS_FILE"] = "descriptions.json"
+    variants = [case.get("variant", "")]
+    (run,) = Grid(case["protocol"], [name], [case["dataset"]], variants=variants, overrides=overrides).runs()
+    model = build_method(run.cfg, Classes(NAMES, DATASET_REGISTRY.get(case["dataset"]).template)).eval()
+    if name.startswith("TipAdapter"):
+        model.keys = torch.nn.Parameter(torch.empty(len(KEY_LABELS), model.clip.width))
+        model.labels = torch.tensor(KEY_LABELS)
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                start = parameter if key in case["started"] else 0
+                parameter.copy_(start + case["noise"] * noise(key, *parameter.shape))
+    return TRAINER_REGISTRY.get(name)(run.cfg).setup(model, None)
+
+
+def one_step(trainer):
+    """The loss, and the gradients that the optimiser would get."""
+    model, frozen, found = trainer.model, build_backbone(trainer.cfg), {}
+    model.prepare(frozen)
+    views = [generated_images(f"view {i}") for i in range(trainer.cfg.DATALOADER.K_TRANSFORMS)]
+    images, labels = torch.stack(views, dim=1).flatten(0, 1), np.repeat(LABELS, len(views)).tolist()
+    taught = F.normalize(frozen.image(images), dim=-1) if trainer.teacher_name() else None
+
+    def update():
+        found.update({key: p.grad.clone() for key, p in model.named_parameters() if p.requires_grad})
+        return torch.zeros(())
+
+    trainer.update = update
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "randint", lambda *_, **__: torch.tensor(1))  # CoPrompt takes each second description
+        return trainer.step(inputs_for(trainer, images, labels, taught))["loss"].item(), found
+
+
+@torch.no_grad()
+def logits_of(model, *class_lists):
+    features = model.image_features(generated_images("view 0"))
+    return [Head(model, Classes(names, model.classes.template))(features) for names in class_lists]
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_logits_loss_and_gradients_are_the_official_codes(case):
+    trainer = perturbed_trainer(case)
+    lists = {key: names for key, names in (("logits", NAMES), ("unseen_logits", UNSEEN)) if key in case}
+    for key, logits in zip(lists, logits_of(trainer.model, *lists.values()), strict=True):
+        assert (logits - torch.tensor(case[key])).abs().max() < 2e-3, key
+    if case["trainer"] == "TipAdapter":  # it takes no steps
+        return
+    loss, gradients = one_step(trainer)
+    assert loss == pytest.approx(case["loss"], rel=1e-4)
+    assert gradients.keys() == case["gradients"].keys()
+    for key, gradient in gradients.items():
+        expected = torch.tensor(case["gradients"][key])
+        # The mean square of an error's random projections estimates the square of its norm.
+        errors = summary(key, gradient) - expected
+        assert max(errors[0].abs(), errors[1:].square().mean().sqrt()) <= 1e-3 * expected[0], key
