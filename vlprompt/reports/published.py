@@ -9,7 +9,11 @@ from vlprompt.reports import recipes
 from vlprompt.reports.datasets import OFFICIAL
 from vlprompt.reports.scores import Score
 
-GIVEN = {"PromptKD": ("a teacher", "unlabelled images")}  # beyond the few shots
+GIVEN = {  # beyond the few shots
+    "PromptKD": ("a teacher", "unlabelled images"),
+    "CoPrompt": ("descriptions",),
+    **dict.fromkeys(("DePT", "DePTMaPLe"), ("knowledge of which half is tested",)),
+}
 
 
 class Figure(NamedTuple):

@@ -72,9 +72,10 @@ _FROM_PHRASE = {"CTX_INIT": PHRASE, "N_CTX": {4, 16}}  # the phrase sets the len
 _COOP = {**_schedule(32, 0.002, 200), "CSC": False, "CLASS_TOKEN_POSITION": "end"}
 _SHORT_ON_IMAGENET = {"imagenet": {EPOCHS: 50}}
 _COCOOP = Recipe(_schedule(1, 0.002, 10) | _FROM_PHRASE)
+_TEXTURE = "a photo of a {}, a type of texture."
 _KGCOOP = Recipe(
     {**_COOP, **_schedule(128, 0.002, 100), **_FROM_PHRASE, "CTX_INIT": {PHRASE, True}, "W": 8},
-    by_dataset={"dtd": {"TEMPLATE": "a photo of a {}, a type of texture."}},
+    by_dataset={"dtd": {"TEMPLATE": _TEXTURE}},
     ours={"TEMPLATE": ""},
     theirs={"ALPHA": 1, "LOSS.GM": False, "LOSS.NAME": "", "LOSS.ALPHA": 0, "LOSS.T": 1, "LOSS.LAMBDA": 1},
 )
@@ -100,6 +101,20 @@ _POMP = Recipe(
     },
     ours={"LOG_BASE": "10"},
 )  # fmt: skip
+_TCP = Recipe(
+    {**_schedule(32, 0.002, 50), "OPTIM.NAME": "adam", "N_CTX": 4, "CTX_INIT": ""},
+    by_dataset={
+        "oxford_pets": {"ENDING": "{}, a type of pet."},
+        "stanford_cars": {"ENDING": "{}, a type of car"},
+        "oxford_flowers": {"ENDING": "{}, a type of flower."},
+        "food101": {"ENDING": "{}, a type of food.", "TEMPLATE": "a photo of a {}, a type of food."},
+        "fgvc_aircraft": {"ENDING": "{}, a type of aircraft.", "TEMPLATE": "a photo of an aircraft {}."},
+        "dtd": {"ENDING": "{} texture.", "TEMPLATE": _TEXTURE},
+        "ucf101": {"ENDING": "person doing {}."},
+    },
+    ours={"ENDING": "{}.", "TEMPLATE": "", "LAYER": 9, "W": 8},
+)
+_DEPT_HEAD = {"HEAD_WEIGHT": 0.7, "LR_MULTIPLE": 6.5}
 PLAIN_ZERO_SHOT = Recipe(
     {},
     ours={
@@ -140,6 +155,15 @@ RECIPES: dict[tuple[str, str], Recipe] = {
     ),
     ("MMRL", "xd"): Recipe(
         {**_MMRL, **_schedule(32, 0.001, 1), "OPTIM.WARMUP_EPOCH": 0, "REG_WEIGHT": 0.2}, theirs={"TASK": "CD"}
+    ),
+    ("TCP", "base2new"): _TCP,
+    ("DePT", "base2new"): Recipe(
+        {**_COOP, **_schedule(4, 0.0035, 10), **_FROM_PHRASE, "W": 2},
+        by_dataset={"dtd": {"TEMPLATE": _TEXTURE}},
+        ours={**_DEPT_HEAD, "TEMPLATE": ""},
+    ),
+    ("DePTMaPLe", "base2new"): Recipe(
+        {**_schedule(4, 0.0035, 10), "N_CTX": 2, "PROMPT_DEPTH": 9, "CTX_INIT": PHRASE}, ours=_DEPT_HEAD
     ),
     ("POMP", "pretrain"): _POMP,
     ("POMP", "transfer"): _POMP,
