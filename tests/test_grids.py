@@ -181,6 +181,7 @@ def test_prepare_fetches_teachers_and_offline_fails_at_once(command, monkeypatch
 
     monkeypatch.setattr("vlprompt.model.catalog.download_pretrained", offline)
     assert "vlprompt prepare" in command.refused(*command.words("RPP", "TRAINER.RPP.TEACHER", "RN50x64"))
+    assert states(command) == "0 done, 0 running, 1 failed, 0 waiting"
 
 
 def test_python_runs_the_same_grid_as_the_command(command):

@@ -10,6 +10,10 @@ class UserError(Exception):
     """One line that names the cause and the fix. The command prints it with no traceback and exits with 2."""
 
 
+class Unavailable(UserError):
+    """Something could not be downloaded, which is no fault of the settings."""
+
+
 class BadSettings(UserError):
     """The run cannot begin as it was asked for."""
 
@@ -18,6 +22,8 @@ class BadSettings(UserError):
 def checking_settings() -> Iterator[None]:
     try:
         yield
+    except Unavailable:
+        raise
     except UserError as error:
         raise BadSettings(*error.args) from None
 

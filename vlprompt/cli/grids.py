@@ -172,11 +172,12 @@ def prepare(args: argparse.Namespace) -> None:
 )
 def score(args: argparse.Namespace) -> int:
     """Score saved prompts on any datasets, with no training."""
-    from vlprompt.runs import dispatch, grid
+    from vlprompt.runs import dispatch
+    from vlprompt.runs.transfers import transfers
     from vlprompt.settings import schema
 
     overrides = {"TEST.SAVE_OUTPUTS": args.save_outputs, **source_settings(args), **schema.pairs(args.pairs)}
     overrides |= {"MODEL.BACKBONE.NAME": args.backbone} if args.backbone else {}
-    runs = grid.transfers(args.prompts, args.dataset, args.root, args.output, overrides)
+    runs = transfers(args.prompts, args.dataset, args.root, args.output, overrides)
     dispatch.begin(runs, args.output)
     return _conclude(dispatch.perform_all(runs, policy_of(args)))

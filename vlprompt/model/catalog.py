@@ -20,7 +20,7 @@ from open_clip.constants import HF_SAFE_WEIGHTS_NAME
 from open_clip.pretrained import download_pretrained
 from open_clip.tokenizer import HFTokenizer
 
-from vlprompt.errors import UserError, one_line, suggest
+from vlprompt.errors import Unavailable, UserError, one_line, suggest
 from vlprompt.model.weight_files import check_weights, choose_weights, for_transformers, not_transformers
 
 CONFIG_FILE = "open_clip_config.json"
@@ -187,7 +187,7 @@ def _in_timm(model: str) -> Entry:
 
 
 def _unavailable(name: str, error: Exception) -> UserError:
-    return UserError(
+    return Unavailable(
         f"{name} is not on disk and could not be downloaded ({one_line(error)}). "
         "For a machine with no internet, run `vlprompt prepare` first on one that has it."
     )

@@ -10,7 +10,7 @@ from PIL import features
 from tabulate import tabulate
 from yacs.config import CfgNode
 
-from vlprompt import __version__
+from vlprompt import __version__, files
 from vlprompt.data.base import DatasetBase
 from vlprompt.evaluate.scoring import ImageSet
 from vlprompt.model.method import Method
@@ -117,7 +117,18 @@ def scoring_record(
     }
 
 
-def with_earlier_targets(latest: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
+def updated(before: dict[str, Any], heading: dict[str, Any], latest: dict[str, Any]) -> dict[str, Any]:
+    """results.json after the `latest` scoring, which may be of nothing. `before` is the same model's, or empty."""
+    scorings, name = before.get("scorings", {}), scoring_name(latest)
+    if latest["counts"]:
+        latest = _with_earlier_targets(latest, scorings.get(name, {}))
+        scorings = scorings | {name: latest}
+    elif before:
+        latest = {}
+    return before | heading | latest | {"scorings": scorings, "format_version": files.FORMAT_VERSION}
+
+
+def _with_earlier_targets(latest: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
     """A scoring of the same model on other targets adds to those that it has."""
     kept = [name for name in earlier.get("counts", {}) if name not in latest["counts"]]
     by_metric = ("metrics", "zero_shot", "counts", "evaluations", "images", "left_out")

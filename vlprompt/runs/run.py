@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -102,13 +102,20 @@ class Run:
         if not self.folder.prompts.exists():
             return False
         evaluations, options = self._evaluations(read_prompts(self.folder.prompts)), self.cfg.TEST
-        found = [evaluations.stored(images) for images in self.image_sets().values()]
-        saved = not options.SAVE_OUTPUTS or any(self.folder.evaluations.glob("*.safetensors"))
-        return saved and all(score and ("zero_shot" in score or not options.ZERO_SHOT) for score in found)
+        scorings = (files.read_record(self.folder.results) or {}).get("scorings", {})
+        reported = {name for scoring in scorings.values() for name in scoring["evaluations"].values()}
+        for images in self.image_sets().values():
+            score = evaluations.stored(images)
+            if not score or images.name not in reported or (options.ZERO_SHOT and "zero_shot" not in score):
+                return False
+            if options.SAVE_OUTPUTS and not (self.folder.evaluations / f"{images.name}.safetensors").exists():
+                return False
+        return True
 
     def train_and_score(self, policy: Policy = "refuse") -> Record:
-        sets, log, _ = self.image_sets(), Log(self.folder.log, silent=not self.world.is_writer), self.identity
-        self._validation_images()
+        # Faults in the data are found here, before the folder is touched.
+        sets, _, _ = self.image_sets(), self._validation_images(), self.identity
+        log = Log(self.folder.log, silent=not self.world.is_writer)
         with self._working():
             finished = self.world.on_writer(lambda: self._admit(policy))
             record, self.trained = finished or self._train(sets, log)
@@ -202,7 +209,10 @@ class Run:
         with checking_settings():  # what cannot be scored stops the run before its training, not after
             teacher, model = look_up(name).label if (name := self.trainer.teacher_name()) else "none", self.model
             for images in sets.values():
-                (model.tokenize if self.trainer.learns else partial(Head, model))(images.dataset.classes)
+                if self.trainer.learns:
+                    model.tokenize(images.dataset.classes)
+                else:
+                    Head(model, images.dataset.classes)
             self._fetch_towers()
         self._write_config()
         log(f"{self.cfg.TRAINER.NAME} on {dataset.name}, {model.clip.name}, {self.world.device}, in {folder.path}")
@@ -257,19 +267,11 @@ class Run:
 
         before = (writes and files.read_record(folder.results)) or {}
         before = before if before.get("model") in (evaluations.digest, evaluations.earlier_digest) else {}
-        scorings, name = before.get("scorings", {}), results.scoring_name(latest)
-        if scores:
-            latest = results.with_earlier_targets(latest, scorings.get(name, {}))
-            scorings = scorings | {name: latest}
-        elif before:
-            latest = {key: before[key] for key in latest if key in before}
         heading = results.heading(cfg, self.dataset, self.identity)
-        summary = (
-            before | heading | {"model": evaluations.digest, "given": self.trainer.given(), **self.about, **record}
-        )
-        summary |= {**latest, "scorings": scorings, "format_version": files.FORMAT_VERSION}
+        heading |= {"model": evaluations.digest, "given": self.trainer.given(), **self.about, **record}
+        summary = results.updated(before, heading, latest)
 
-        if before and all(before.get(key) == latest[key] for key in ("metrics", "zero_shot", "evaluations", "counts")):
+        if before and all(before[key] == summary[key] for key in ("metrics", "zero_shot", "evaluations", "counts")):
             show(f"Already finished: {folder.path}\n{results.describe(summary)}")
         else:
             first = next(iter(scores.values()), {})
@@ -277,9 +279,8 @@ class Run:
             log(results.describe(summary))
         if writes:
             self._write_config()
-        if writes and json.loads(json.dumps(summary)) != before:
-            files.write_json(folder.results, summary)
-        if writes:
+            if json.loads(json.dumps(summary)) != before:
+                files.write_json(folder.results, summary)
             folder.checkpoint.unlink(missing_ok=True)
             folder.error.unlink(missing_ok=True)
         return summary
