@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from vlprompt.data.checking import PUBLISHED_COUNTS
+
 AVERAGE = "average"
 
 
@@ -20,24 +22,29 @@ class Benchmark(NamedTuple):
         return shots * (math.ceil(self.classes / 2) if protocol == "base2new" else self.classes)
 
 
-OFFICIAL = {
-    "imagenet": Benchmark("ImageNet", 1000, 50_000, 25_000),
-    "caltech101": Benchmark("Caltech101", 100, 2465, 1549),
-    "oxford_pets": Benchmark("OxfordPets", 37, 3669, 1881),
-    "stanford_cars": Benchmark("StanfordCars", 196, 8041, 4002),
-    "oxford_flowers": Benchmark("Flowers102", 102, 2463, 1053),
-    "food101": Benchmark("Food101", 101, 30_300, 15_300),
-    "fgvc_aircraft": Benchmark("FGVCAircraft", 100, 3333, 1666),
-    "sun397": Benchmark("SUN397", 397, 19_850, 9950),
-    "dtd": Benchmark("DTD", 47, 1692, 864),
-    "eurosat": Benchmark("EuroSAT", 10, 8100, 4200),
-    "ucf101": Benchmark("UCF101", 101, 3783, 1934),
-    "imagenetv2": Benchmark("ImageNetV2", 1000, 10_000),
-    "imagenet_sketch": Benchmark("ImageNet-Sketch", 1000, 50_889),
-    "imagenet_a": Benchmark("ImageNet-A", 200, 7500),
-    "imagenet_r": Benchmark("ImageNet-R", 200, 30_000),
-    "imagenet_21k": Benchmark("ImageNet-21K", 10_450, 522_500),
+# Each one's name, and the test images of its base classes.
+_NAMED = {
+    "imagenet": ("ImageNet", 25_000),
+    "caltech101": ("Caltech101", 1549),
+    "oxford_pets": ("OxfordPets", 1881),
+    "stanford_cars": ("StanfordCars", 4002),
+    "oxford_flowers": ("Flowers102", 1053),
+    "food101": ("Food101", 15_300),
+    "fgvc_aircraft": ("FGVCAircraft", 1666),
+    "sun397": ("SUN397", 9950),
+    "dtd": ("DTD", 864),
+    "eurosat": ("EuroSAT", 4200),
+    "ucf101": ("UCF101", 1934),
+    "imagenetv2": ("ImageNetV2", 0),
+    "imagenet_sketch": ("ImageNet-Sketch", 0),
+    "imagenet_a": ("ImageNet-A", 0),
+    "imagenet_r": ("ImageNet-R", 0),
 }
+OFFICIAL = {
+    key: Benchmark(name, PUBLISHED_COUNTS[key].classes, PUBLISHED_COUNTS[key].test, base_images)
+    for key, (name, base_images) in _NAMED.items()
+}
+OFFICIAL["imagenet_21k"] = Benchmark("ImageNet-21K", 10_450, 50 * 10_450)  # the processed release that POMP uses
 
 
 def usual_name(key: str) -> str:
