@@ -17,7 +17,7 @@ MOST_FURTHER_SETTINGS = 3  # named in a label beyond those that it needs to tell
 
 def shared_overrides(rows: Sequence[Row]) -> Facts:
     """The departures from their recipes that all trained rows have in common, which a table states once."""
-    overrides = [row.family.overrides for row in rows if row.scores and not row.scores[0].seedless]
+    overrides = [row.family.overrides for row in rows if any(s.sources and not s.seedless for s in row.scores)]
     return dict(sorted(frozenset.intersection(*overrides))) if overrides else {}
 
 
