@@ -122,7 +122,7 @@ class TipAdapter(Trainer):
         if validation:
             labels = torch.tensor([item.label for item in validation], device=self.device)
             model.search(self.frozen_features().of(validation, by_image=self.dataset.grows), labels)
-            training.say(f"Chosen on validation images: alpha {model.alpha:.3g}, beta {model.beta:.3g}")
+            training.say(f"Validation images chose alpha {model.alpha.item():.3g}, beta {model.beta.item():.3g}")
 
     def train_keys(self, training: Training) -> None:
         training.solved(len(self.model.keys))
