@@ -10,10 +10,10 @@ from open_clip import IMAGENET_CLASSNAMES
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.measure import backbone, in_a_new_process, random_images, step_of, timed, trainer_on
-from benchmarks.plain import plain_backbone
 from vlprompt.model import products
 from vlprompt.model.backbone import Backbone
 from vlprompt.model.method import Head
+from vlprompt.model.plain import plain_backbone
 
 Work = Callable[[], object]
 PHRASE = {"CTX_INIT": "a photo of a"}

@@ -22,12 +22,12 @@ from safetensors.torch import load_file
 
 import vlprompt
 from benchmarks.generated import save_tiny_clip
-from benchmarks.plain import plain_backbone
 from vlprompt import Batch, UserError
 from vlprompt.classes import Classes
 from vlprompt.model.backbone import load_backbone
 from vlprompt.model.contrast import LocalContrast
 from vlprompt.model.method import Head
+from vlprompt.model.plain import plain_backbone
 from vlprompt.train.trainer import Trainer
 
 LABELS = [0, 5, 2, 2]

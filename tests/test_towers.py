@@ -8,12 +8,12 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.generated import save_tiny_clip
-from benchmarks.plain import plain_backbone
 from vlprompt import QKV, Prompts, UserError
 from vlprompt.classes import Classes
 from vlprompt.model import products
 from vlprompt.model.backbone import Backbone, build_model, load_backbone
 from vlprompt.model.catalog import look_up
+from vlprompt.model.plain import plain_backbone
 from vlprompt.model.tower import RowBudget
 
 WORDS = st.sampled_from(["a", "sea", "sea horse", "C++", "jaguar (car)", "!", "!!", ".", "猫", "мышь", "{}", "2012"])

@@ -29,12 +29,20 @@ class World:
                 local = int(os.environ.get("LOCAL_RANK", "0")) if self.size > 1 else 0
                 self.device = torch.device("cuda", local if self.device.index is None else self.device.index)
                 torch.cuda.set_device(self.device)
-            torch.empty(0, device=self.device)
+            _launch_kernel(self.device)
         except (RuntimeError, AssertionError, AttributeError) as error:
-            raise UserError(f"Cannot use DEVICE {device!r}: {one_line(error)}") from None
+            raise UserError(f"Cannot use DEVICE {device!r}: {_explained(error)}") from None
         if self.size > 1 and not dist.is_initialized():
             dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo")
             atexit.register(dist.destroy_process_group)
+
+    def device_works(self) -> bool:
+        """After some errors, such as a failed assertion in a kernel, CUDA refuses all further work of a process."""
+        try:
+            _launch_kernel(self.device)
+        except RuntimeError:
+            return False
+        return True
 
     def on_writer(self, action: Callable[[], T]) -> T:
         """Runs `action` in the first process alone, and gives its result or its error to all."""
@@ -82,6 +90,21 @@ class World:
 
             return getrusage(RUSAGE_SELF).ru_maxrss  # macOS counts bytes
         return 0
+
+
+def _launch_kernel(device: torch.device) -> None:
+    """Allocating alone would succeed on a GPU that this build of torch has no code for."""
+    torch.ones(1, device=device).add(1).item()
+
+
+def _explained(error: Exception) -> str:
+    if "no kernel image" not in str(error):
+        return one_line(error)
+    card = torch.cuda.get_device_properties()
+    return (
+        f"{card.name} is sm_{card.major}{card.minor}, and torch {torch.__version__} has code only for "
+        f"{', '.join(torch.cuda.get_arch_list())}. Install a build for it from pytorch.org, or set DEVICE cpu."
+    )
 
 
 @cache

@@ -8,11 +8,16 @@ from open_clip.transformer import ResidualAttentionBlock
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from vlprompt.devices import gpu_bytes
 from vlprompt.errors import UserError
 from vlprompt.model.layers import Block
 
 Callback = Callable[[int, Tensor], Tensor]  # (layer counted from 0, its input [batch, N, W]) to the input it gets
-PLAIN_ROWS_KEPT = 8192
+PLAIN_ROWS_KEPT = 8192  # on a CPU
+MOST_ROWS_AT_ONCE = 32768  # on a GPU
+TOWER_SHARE = 0.2  # of a GPU's memory, for the activations of each of the two towers
+# What a layer keeps for the backward pass, in multiples of its input's size.
+KEPT_BY_FAST_LAYER, KEPT_BY_STOCK_LAYER, KEPT_BY_TRAINED_LAYER = 16, 20, 24
 
 
 class RowBudget(NamedTuple):
@@ -57,7 +62,16 @@ class Tower:
         self.autocast = half and private  # trainable weights stay in fp32
         self.private = private
         self.fast = not private and all(type(block) is ResidualAttentionBlock for block in blocks)
-        self.budget = self.cpu_budget if self.device.type == "cpu" else RowBudget(32768, 65536)
+        self.budget, self.plain_rows_kept = self.cpu_budget, PLAIN_ROWS_KEPT
+        if self.device.type == "cuda":
+            self.plain_rows_kept = self._rows_that_fit(KEPT_BY_TRAINED_LAYER if private else KEPT_BY_STOCK_LAYER)
+            kept = self._rows_that_fit(KEPT_BY_FAST_LAYER) if self.fast else self.plain_rows_kept
+            self.budget = RowBudget(min(kept, MOST_ROWS_AT_ONCE), kept)
+
+    def _rows_that_fit(self, kept_by_layer: int) -> int:
+        """A tower whose layers are unknown counts as ViT-B's."""
+        widths = sum(block.ln_1.weight.numel() for block in self.blocks) or 12 * 768
+        return max(1, int(TOWER_SHARE * gpu_bytes(self.device) / (kept_by_layer * widths * self.dtype.itemsize)))
 
     def check_depth(self, depth: int, setting: str) -> None:
         if not 1 <= depth <= self.depth:
@@ -83,7 +97,7 @@ class Tower:
 
     def plain_layers(self, x: Tensor, callback: Callback | None, *, causal: bool) -> Tensor:
         """Every row through open_clip's own layers. Past the budget only each layer's input is kept."""
-        recompute = torch.is_grad_enabled() and x.shape[0] * x.shape[1] > max(self.budget.kept, PLAIN_ROWS_KEPT)
+        recompute = torch.is_grad_enabled() and x.shape[0] * x.shape[1] > self.plain_rows_kept
         with torch.autocast(self.device.type, torch.float16, enabled=self.autocast):
             for i, block in enumerate(self.blocks):
                 x = callback(i, x).to(x.dtype) if callback else x

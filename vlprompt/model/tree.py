@@ -8,12 +8,14 @@ Nodes are numbered depth-first. Every ancestor of a run of consecutive nodes is 
 of its first node, so attention splits into small windows and its cost is linear in the tree's size.
 """
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vlprompt.devices import send
 from vlprompt.model.layers import attention
@@ -21,6 +23,8 @@ from vlprompt.model.tokens import Text
 
 WINDOW = 32  # queries a window
 READOUT_WINDOW = 8  # read-out rows lie further apart
+# cuDNN's attention makes a plan for each new shape, and every set of classes has its own.
+UNPLANNED_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Windows(NamedTuple):
@@ -60,7 +64,8 @@ class Tree:
         queries = F.pad(queries, (0, 0, 0, windows * size - count)).reshape(groups * windows, size, width)
         # index_select, since the backward of indexing is not repeatable on several threads
         keys_values = keys_values.index_select(1, keys.flatten()).view(groups * windows, -1, 2 * width)
-        mixed = attention(queries, keys_values, heads, mask.repeat(groups, 1, 1, 1))
+        with sdpa_kernel(UNPLANNED_KERNELS) if queries.is_cuda else nullcontext():
+            mixed = attention(queries, keys_values, heads, mask.repeat(groups, 1, 1, 1))
         return mixed.reshape(groups, -1, width)[:, :count]
 
     def _windows(self, nodes: np.ndarray, size: int) -> Windows:

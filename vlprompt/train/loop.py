@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
-from vlprompt.devices import seeded
+from vlprompt.devices import explaining_memory, seeded
 from vlprompt.errors import UserError, checking_settings
 from vlprompt.interrupts import uninterrupted
 from vlprompt.model import tensor_cache
@@ -18,8 +18,13 @@ from vlprompt.storage import tensor_file
 from vlprompt.storage.curves import Curves
 from vlprompt.storage.folder import RunFolder
 from vlprompt.storage.prompt_file import PromptFile
+from vlprompt.train import scaling
+from vlprompt.train.batches import Inputs
+from vlprompt.train.graph import GraphedStep
 from vlprompt.train.progress import Progress, Training
 from vlprompt.train.trainer import Trainer
+
+STEPS_BETWEEN_CHECKS = 100  # for an overflow: each check waits for the device, and at most so many steps are redone
 
 
 class Loop(Training):
@@ -45,11 +50,13 @@ class Loop(Training):
         self.per_epoch, self.total = trainer.plan.steps_per_epoch, trainer.total_steps()
         self.final_epoch = self.epochs = -(-self.total // self.per_epoch)
         self.curves: Curves | None = None
+        self.graph = GraphedStep(trainer, say) if self.cfg.TRAIN.COMPILE else None
+        self._sound: dict[str, Any] = {}  # in half precision, a copy of the state when it was last checked
         self._clock, self._hits = time.monotonic(), tensor_cache.rows_found
 
     def fit(self) -> None:
         self.world.reset_peak_memory()
-        with seeded(self.world.device, self.cfg.SEED, "fit"):
+        with explaining_memory(), seeded(self.world.device, self.cfg.SEED, "fit"):
             self.trainer.fit(self)
         self._take_stock()
 
@@ -65,43 +72,102 @@ class Loop(Training):
         if self.writes_to:
             self.curves = Curves(self.writes_to.curves, len(self.progress.history["loss"]) + 1)
         try:
-            self._steps()
+            self._after_step()  # a stop may have come between an epoch's last step and its end
+            while self.progress.step < self.total:
+                self._steps()
         except (KeyboardInterrupt, SystemExit):
             with uninterrupted():  # Slurm follows its notice with SIGTERM
+                self._undo_overflow()
                 self._save()
                 self.say(f"Stopped after step {self.progress.step:,} of {self.total:,}. The same command goes on.")
             raise
+        if self.progress.graphed_steps:
+            self.say(f"{self.progress.graphed_steps:,} of {self.total:,} steps were replays of a CUDA graph.")
         if self.progress.best:
             self.final_epoch = max(self.progress.validation, key=self.progress.validation.__getitem__)
             self.model.load_state_dict(self.progress.best, strict=False)
             self.say(f"Keeping epoch {self.final_epoch}, the best on validation images.")
 
     def _steps(self) -> None:
-        trainer, progress = self.trainer, self.progress
-        steps = range(progress.step, self.total)
+        """Takes steps until the last, or until some have been undone."""
+        steps = range(self.progress.step, self.total)
         hidden = None if self.writes_to else True
-        self._after_step()  # a stop may have come between an epoch's last step and its end
         bar = tqdm(steps, "training", self.total, initial=steps.start, unit="step", leave=False, disable=hidden)
-        for step, inputs in zip(bar, trainer.inputs(steps), strict=True):
-            if step == steps.start and self.cfg.TRAIN.COMPILE:
-                trainer.compile(inputs)
+        self._keep_sound_state()
+        for step, inputs in zip(bar, self.trainer.inputs(steps), strict=True):
             # Dropout and the like depend on the step alone, so no generator's state needs saving.
             with uninterrupted(), seeded(self.world.device, self.cfg.SEED, "step", step, self.world.rank):
-                self.model.train()
-                for group in trainer.optimizer.param_groups:
-                    group["lr"] = group["ratio"] * trainer.learning_rate(step)
-                figures = {name: value.detach() * inputs.share for name, value in trainer.step(inputs).items()}
-                self.world.add_up(list(figures.values()))
-                for name, value in figures.items():
-                    progress.sums[name] = progress.sums.get(name, 0) + value
-                progress.step += 1
-                progress.images += len(trainer.plan.batch(step)) * trainer.plan.copies
+                self._step(step, inputs)
+            checks = self._ends_epoch() or self.progress.step % STEPS_BETWEEN_CHECKS == 0  # in all processes at once
+            if checks and self._undo_overflow():
+                return
             self._after_step()
+            if checks:
+                self._keep_sound_state()
+
+    def _step(self, step: int, inputs: Inputs) -> None:
+        trainer, progress, size = self.trainer, self.progress, len(self.trainer.plan.batch(step))
+        self.model.train()
+        for group in trainer.optimizer.param_groups:
+            group["lr"] = group["ratio"] * trainer.learning_rate(step)
+        if trainer.loss_scale:
+            trainer.loss_scale.factor.fill_(scaling.scale_at(step, progress.loss_scales))
+        if self.graph and size == len(trainer.plan.batch(0)):  # an epoch's last batch may be smaller
+            figures = self.graph(inputs)
+            progress.graphed_steps += self.graph.replayed
+        else:
+            figures = trainer.step(inputs)
+        if trainer.loss_scale:
+            trainer.loss_scale.count_step()
+        self._add_to_sums(figures, inputs.share)
+        progress.step += 1
+        progress.images += size * trainer.plan.copies
+
+    def _add_to_sums(self, figures: dict[str, Tensor], share: float) -> None:
+        """In two calls to the device, however many figures there are."""
+        sums, shares = self.progress.sums, torch._foreach_mul([value.detach() for value in figures.values()], share)
+        self.world.add_up(shares)
+        added = dict(zip(figures, shares, strict=True))
+        if known := [name for name in added if name in sums]:
+            totals = torch._foreach_add([sums[name] for name in known], [added[name] for name in known])
+            added.update(zip(known, totals, strict=True))
+        sums.update(added)
+
+    def _keep_sound_state(self) -> None:
+        if self.trainer.loss_scale:
+            counts = {name: getattr(self.progress, name) for name in ("step", "sums", "images", "graphed_steps")}
+            self._sound = tree_map_only(Tensor, Tensor.clone, {**self.trainer.state_dict(), "progress": counts})
+
+    def _spoiled_steps(self) -> int:
+        return self.trainer.loss_scale.spoiled_steps() if self.trainer.loss_scale else 0
+
+    def _undo_overflow(self) -> bool:
+        """If a step has overflowed, goes back to before it and lowers its loss scale."""
+        if not (self.trainer.loss_scale and (spoiled := self._spoiled_steps())):
+            return False
+        progress, step = self.progress, self.progress.step - spoiled
+        cuts = scaling.with_cut(step, progress.loss_scales)
+        if cuts[step] < 1:
+            raise UserError(
+                f"The gradients of step {step + 1:,} are not finite in half precision, even with no loss scaling. "
+                "Any checkpoint is from before that. Lower OPTIM.LR, or set the trainer's PREC to fp32."
+            )
+        with uninterrupted():
+            self.trainer.load_state_dict(self._sound)
+            self.trainer.loss_scale.clear()
+            vars(progress).update(self._sound["progress"], loss_scales=cuts)
+        self.say(
+            f"Step {step + 1:,} overflowed in half precision. It is taken again at a loss scale of {cuts[step]:g}."
+        )
+        return True
+
+    def _ends_epoch(self) -> bool:
+        return self.progress.step % self.per_epoch == 0 or self.progress.step == self.total
 
     def _after_step(self) -> None:
         progress, options = self.progress, self.cfg.TRAIN
         epoch = -(-progress.step // self.per_epoch)
-        if epoch and (progress.step % self.per_epoch == 0 or progress.step == self.total):
+        if epoch and self._ends_epoch():
             if len(progress.history["loss"]) < epoch:
                 with uninterrupted():
                     self._end_epoch(epoch)
@@ -111,7 +177,9 @@ class Loop(Training):
             if self.writes_to and options.CHECKPOINT_FREQ and epoch % options.CHECKPOINT_FREQ == 0:
                 self.prompts(epoch).save(self.writes_to.prompts_at(epoch))
             self._save()
-        elif time.monotonic() - self._clock > options.CHECKPOINT_SECONDS:
+            if self.graph:
+                self.graph.after_other_hooks()
+        elif time.monotonic() - self._clock > options.CHECKPOINT_SECONDS and not self._spoiled_steps():
             self._save()
 
     def _end_epoch(self, epoch: int) -> None:

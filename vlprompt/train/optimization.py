@@ -9,13 +9,13 @@ from yacs.config import CfgNode
 
 
 def build_optimizer(groups: list[dict[str, Any]], options: CfgNode) -> Optimizer:
-    """Fused, since only a fused optimiser lets loss scaling skip a step without waiting for the device."""
+    """Fused, which is one kernel for all parameters, and lets a CUDA graph take the rate from the device."""
     common = {"lr": options.LR, "weight_decay": options.WEIGHT_DECAY, "fused": True}
     if options.NAME != "sgd":
         return {"adam": Adam, "adamw": AdamW}[options.NAME](groups, **common)
     optimizer = SGD(groups, momentum=options.MOMENTUM, **common)
     for group in optimizer.param_groups:
-        for parameter in group["params"]:  # a skipped first step would leave the momentum uninitialised
+        for parameter in group["params"]:  # so that the first step is like any other
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
 

@@ -15,6 +15,8 @@ class Progress:
     history: dict[str, list[float]] = field(default_factory=lambda: {"loss": [], "accuracy": [], "lr": []})
     validation: dict[int, float] = field(default_factory=dict)  # accuracy by epoch
     best: dict[str, Tensor] = field(default_factory=dict)
+    loss_scales: dict[int, float] = field(default_factory=dict)  # the lowered scale of each step that overflowed
+    graphed_steps: int = 0
     images: int = 0
     cached_features: int = 0
     seconds: float = 0.0

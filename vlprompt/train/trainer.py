@@ -10,16 +10,16 @@ from yacs.config import CfgNode
 
 from vlprompt.data.base import DatasetBase
 from vlprompt.data.loader import load_batches
-from vlprompt.errors import UserError
 from vlprompt.model.contrast import LocalContrast
 from vlprompt.model.features import Features
 from vlprompt.model.method import Batch, Method
-from vlprompt.settings.build import build_backbone, build_features, build_transform, is_half
+from vlprompt.settings.build import build_backbone, build_features, build_transform
 from vlprompt.settings.resolution import method_settings
 from vlprompt.storage.code import Code
 from vlprompt.train import optimization
 from vlprompt.train.batches import Batches, Inputs
 from vlprompt.train.progress import Training
+from vlprompt.train.scaling import LossScale
 from vlprompt.world import World, get_world
 
 
@@ -48,7 +48,7 @@ class Trainer:
     def setup(self, model: Method, dataset: DatasetBase, world: World | None = None) -> Self:
         self.model, self.dataset, self.classes = model, dataset, model.classes
         self.world, self.device = world or get_world(self.cfg.DEVICE), model.clip.device
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=is_half(self.cfg))
+        self.loss_scale = LossScale(self.device) if model.clip.half else None
         return self
 
     # Hooks
@@ -122,24 +122,25 @@ class Trainer:
         return {"loss": torch.stack(list(terms.values())).sum(), **terms, "accuracy": 100 * right.float().mean()}
 
     def backward(self, loss: Tensor) -> None:
-        """Leaves in each `grad` the gradient of all processes' `loss`, scaled if the towers are fp16."""
+        """Leaves in each `grad` the gradient of all processes' `loss`, at its true size in any precision."""
         gradients = []
         for parameter in (p for group in self.optimizer.param_groups for p in group["params"] if p.requires_grad):
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
+            parameter.grad = torch.empty_like(parameter) if parameter.grad is None else parameter.grad
             gradients.append(parameter.grad)
-        self.scaler.scale(loss).backward()
+        torch._foreach_zero_(gradients)
+        (loss * self.loss_scale.factor if self.loss_scale else loss).backward()
         self.world.add_up(gradients)
+        if self.loss_scale:
+            self.loss_scale.unscale(gradients)
 
     def update(self) -> Tensor:
-        """Clips the gradient and steps the optimiser. Returns the norm before clipping; 0 for a skipped step."""
+        """Clips the gradient and steps the optimiser. Returns the norm before clipping."""
         gradients = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
-        norm = norm / self.scaler.scale(torch.ones_like(norm))
         if limit := self.cfg.OPTIM.CLIP_GRAD_NORM:
             torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1))
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        return norm.nan_to_num(0, 0)
+        self.optimizer.step()
+        return norm
 
     def frozen_features(self, name: str = "", *, training: bool = False) -> Features:
         """A frozen image tower, by default the run's own, with the test transform or else the training one."""
@@ -189,22 +190,10 @@ class Trainer:
             self.local_contrast(),
         )
 
-    def compile(self, inputs: Inputs) -> None:
-        if inputs.offsets.dim():
-            raise UserError("TRAIN.COMPILE needs the same classes at every step, and this recipe samples them.")
-        self.model.eval()
-        with torch.no_grad():
-            self.forward(inputs)  # builds the prefix tree, which is not tensor code
-        mode = "reduce-overhead" if self.device.type == "cuda" else None
-        vars(self)["forward"] = torch.compile(self.forward, mode=mode, dynamic=False)
-
     def state_dict(self) -> dict[str, Any]:
-        parts = {"model": self.model.learned(), "optimizer": self.optimizer.state_dict(), "state": self.state}
-        return {**parts, "scaler": self.scaler.state_dict()}
+        return {"model": self.model.learned(), "optimizer": self.optimizer.state_dict(), "state": self.state}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.model.load_state_dict(saved["model"], strict=False)
         self.optimizer.load_state_dict(saved["optimizer"])
-        if saved["scaler"]:
-            self.scaler.load_state_dict(saved["scaler"])
         self.state = saved["state"]

@@ -1,6 +1,6 @@
 """
 Prompted CLIP as the papers write it, on stock open_clip: every sentence padded to the context's length, and every
-row through every layer. It is the tests' oracle and the benchmarks' baseline, and shares no arithmetic with vlprompt.
+row through every layer. Tests, benchmarks and `doctor` compare with it; it shares no arithmetic with the towers.
 """
 
 import copy
