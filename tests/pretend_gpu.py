@@ -199,11 +199,15 @@ def dispatch(op, args, kwargs):
     if not is_view:
         check(op, args, kwargs, tensors, ends_there)
         card.calls += name not in (aten.empty, aten.empty_like, aten.empty_strided, aten._unsafe_view)
+    if card.host == META and (name in READING or not ends_there):
+        return 1 if name in READING else torch.zeros(args[0].shape, dtype=args[0].dtype)
     args, kwargs = each_tensor(host_of, args), {key: each_tensor(host_of, x) for key, x in kwargs.items()}
     if target:
         kwargs["device"] = card.host if ends_there else CPU
     compute = partial(op, *args, **kwargs)
-    if name in PRODUCTS and all(x.dtype == torch.half for x in tensors):
+    if card.host == META:
+        compute = partial(without_values, op, args, kwargs)
+    elif name in PRODUCTS and all(x.dtype == torch.half for x in tensors):
         compute = partial(summed_in_fp32, op, args, kwargs)
     elif draws:
         compute = partial(drawn_on_card, compute)
@@ -233,6 +237,22 @@ def check(op, args, kwargs, tensors, ends_there):
                 raise RuntimeError(f"{op}: expected all tensors on {GPU}, but one of shape {list(x.shape)} is not")
     if name in READING:
         card.wait()
+
+
+LAYOUTS = {}
+
+
+def without_values(op, args, kwargs):
+    """torch works out the layout of a `meta` result in Python, so each is worked out once."""
+    is_view, _, _, writes = traits(op)
+    if is_view or op is aten._unsafe_view.default:
+        return op(*args, **kwargs)
+    if writes:
+        return args[0] if op._schema.returns else None
+    key = (op, repr(each_tensor(lambda x: (x.shape, x.stride(), x.dtype), [*args, *kwargs.values()])))
+    if key not in LAYOUTS:
+        LAYOUTS[key] = op(*args, **kwargs)
+    return each_tensor(lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=META), LAYOUTS[key])
 
 
 def summed_in_fp32(op, args, kwargs):

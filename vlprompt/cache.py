@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import zlib
 from contextlib import suppress
 from functools import cache
@@ -12,6 +13,9 @@ from vlprompt.errors import UserError
 
 DEFAULT_LIMIT_GB = 10
 _written = float("inf")  # bytes since the last trim; a process trims at its first write
+_pending: dict[Path, bytes] = {}  # what `put_later` has yet to write
+_writer: threading.Thread | None = None
+_lock = threading.Lock()
 
 
 def folder() -> Path:
@@ -29,15 +33,17 @@ def limit() -> float:
 
 
 def _path(key: str) -> Path:
-    return folder() / key[:2] / f"{key}.entry"
+    return folder().absolute() / key[:2] / f"{key}.entry"
 
 
 def has(key: str) -> bool:
-    return os.access(_path(key), os.R_OK)
+    return _path(key) in _pending or os.access(_path(key), os.R_OK)
 
 
 def get(key: str) -> bytes | None:
     """The value, or None if it is absent or damaged."""
+    if (value := _pending.get(_path(key))) is not None:
+        return value
     try:
         stored = _path(key).read_bytes()
     except OSError:
@@ -48,9 +54,44 @@ def get(key: str) -> bytes | None:
 
 
 def put(key: str, value: bytes) -> None:
+    _write(_path(key), value)
+
+
+def put_later(key: str, value: bytes) -> None:
+    """As `put`, but a thread waits for the disk. This process can `get` the value at once."""
+    global _writer
+    limit()  # a bad setting is refused here, not in the thread
+    with _lock:
+        _pending[_path(key)] = value
+        if not (_writer and _writer.is_alive()):
+            _writer = threading.Thread(target=_write_pending, name="cache")
+            _writer.start()
+
+
+def flush() -> None:
+    """Waits until all that was given to `put_later` is on the disk."""
+    if (writer := _writer) and writer is not threading.current_thread():
+        writer.join()
+
+
+def _write_pending() -> None:
+    global _writer
+    while True:
+        with _lock:
+            if not _pending:
+                _writer = None
+                return
+            path, value = next(iter(_pending.items()))
+        _write(path, value)
+        with _lock:
+            if _pending[path] is value:
+                del _pending[path]
+
+
+def _write(path: Path, value: bytes) -> None:
     global _written
     try:
-        files.write(_path(key), _checksum(value) + value)
+        files.write(path, _checksum(value) + value)
     except OSError as error:
         _warn_once(f"Going on without the cache in {folder()}: {error.strerror}. VLPROMPT_CACHE moves it.")
         return
@@ -62,6 +103,7 @@ def put(key: str, value: bytes) -> None:
 
 def entries() -> list[tuple[float, int, Path]]:
     """Time of last use, size and path of each entry, oldest first. Other files in the folder are not ours."""
+    flush()
     found = []
     for pattern in ("??/*.entry", "??/.*.tmp"):
         for path in folder().glob(pattern):

@@ -1,10 +1,15 @@
 """Decodes batches of views, in worker processes where there are cores to spare."""
 
+import math
 import os
+import shutil
 import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -12,16 +17,30 @@ from torch.utils.data import DataLoader, Dataset
 from vlprompt.data.transforms import Transform, View
 from vlprompt.errors import UserError
 
+PREFETCHED = 2  # batches a worker
 
-class _Decoder(Dataset[Tensor | str]):
-    def __init__(self, transform: Transform) -> None:
-        self.transform = transform
 
-    def __getitem__(self, views: Sequence[View]) -> Tensor | str:
+class _Decoder(Dataset[Tensor | np.ndarray | str]):
+    """A worker hands over a tensor in shared memory, and an array through a pipe, which is slower."""
+
+    def __init__(self, transform: Transform, *, through_pipe: bool) -> None:
+        self.transform, self.through_pipe = transform, through_pipe
+
+    def __getitem__(self, views: Sequence[View]) -> Tensor | np.ndarray | str:
         try:
-            return torch.stack([self.transform.load(view) for view in views])
+            pixels = torch.stack([self.transform.load(view) for view in views])
         except UserError as error:  # raised in a worker, it would arrive with a traceback in its message
             return str(error)
+        return pixels.numpy() if self.through_pipe else pixels
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _fits_shared_memory(size: int) -> bool:
+    """Docker gives 64 MB. Other loaders, such as a teacher's, need their part too."""
+    return sys.platform != "linux" or size <= shutil.disk_usage("/dev/shm").free / 4
 
 
 def _leave_quietly(worker: int) -> None:
@@ -38,10 +57,16 @@ def load_batches(
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     spare = cores - (torch.get_num_threads() if device.type == "cpu" else 1)
     workers = max(0, min(workers, spare))
+    batches = iter(batches)
+    if (first := next(batches, None)) is None:
+        return
+    waiting = workers * PREFETCHED * len(first) * 3 * math.prod(transform.size)  # bytes
     loader = DataLoader(
-        _Decoder(transform),
-        sampler=batches,
+        _Decoder(transform, through_pipe=workers > 0 and not _fits_shared_memory(waiting)),
+        sampler=chain([first], batches),
         batch_size=None,
+        collate_fn=_unchanged,
+        prefetch_factor=PREFETCHED if workers else None,
         num_workers=workers,
         # The default, in a process that was itself spawned, has every worker import torch again.
         multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
@@ -52,4 +77,4 @@ def load_batches(
     for pixels in loader:
         if isinstance(pixels, str):
             raise UserError(pixels)
-        yield transform.normalize(pixels, device)
+        yield transform.normalize(torch.as_tensor(pixels), device)

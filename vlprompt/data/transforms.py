@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,15 +12,19 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms import functional as TF
 
+from vlprompt.data.decoded import Slot
 from vlprompt.data.decoding import opened, to_rgb
 from vlprompt.devices import send
 
 RANDOM_STEPS = {"random_resized_crop", "random_flip", "randaugment2"}
 
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+
 
 class View(NamedTuple):
     path: str
     seed: int = 0
+    slot: Slot | None = None  # where its image is kept once it is decoded
 
 
 @dataclass(frozen=True)
@@ -45,22 +50,29 @@ class Transform:
         return replace(self, steps=tuple(sorted(steps)), scale=(low, high))
 
     def load(self, view: View) -> Tensor:
-        with opened(view.path) as image:
-            return self(image, view.seed)
+        """As `__call__`, from the view's slot or else its file."""
+        if view.slot and (size := view.slot.size()):
+            return self._apply(size, partial(view.slot.crop, size[0]), view.seed)
+        with opened(view.path) as file:
+            image = to_rgb(file, photo=self.photos)
+            if view.slot:
+                view.slot.keep(image)
+            return self._apply(image.size, partial(_crop, image), view.seed)
 
     def __call__(self, image: Image.Image, seed: int = 0) -> Tensor:
         """uint8 [3, height, width]."""
         image = to_rgb(image, photo=self.photos)
+        return self._apply(image.size, partial(_crop, image), seed)
+
+    def _apply(self, size: tuple[int, int], crop: Callable[[Box], Image.Image], seed: int) -> Tensor:
+        """`crop` gives any part of an RGB image whose width and height are `size`."""
         mode, generator = InterpolationMode(self.interpolation), random.Random(seed)
         if "random_resized_crop" in self.steps:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(generator.getrandbits(32))
-                box = RandomResizedCrop.get_params(image, self.scale, (3 / 4, 4 / 3))
-            image = TF.resized_crop(image, *box, self.size, mode)
+            image = TF.resize(crop(_random_box(size, self.scale, generator.getrandbits(32))), self.size, mode)
         elif "center_crop" in self.steps:
-            image = TF.center_crop(TF.resize(image, max(self.size), mode), self.size)
+            image = TF.center_crop(TF.resize(crop((0, 0, *size)), max(self.size), mode), self.size)
         else:
-            image = TF.resize(image, self.size, mode)
+            image = TF.resize(crop((0, 0, *size)), self.size, mode)
         if "random_flip" in self.steps and generator.random() < 0.5:
             image = ImageOps.mirror(image)
         if "randaugment2" in self.steps:
@@ -71,6 +83,19 @@ class Transform:
         """Moves uint8 [B, 3, height, width], a quarter of the bytes, and normalises on the device."""
         mean, std = send(torch.tensor([self.mean, self.std]), device)[..., None, None]
         return send(pixels, device).div(255).sub_(mean).div_(std)
+
+
+def _crop(image: Image.Image, box: Box) -> Image.Image:
+    return image if box == (0, 0, *image.size) else image.crop(box)
+
+
+def _random_box(size: tuple[int, int], scale: tuple[float, float], seed: int) -> Box:
+    """torchvision's, which it draws from torch's global generator."""
+    state = torch.get_rng_state()
+    torch.default_generator.manual_seed(seed)
+    top, left, height, width = RandomResizedCrop.get_params(torch.empty(0, size[1], size[0]), scale, (3 / 4, 4 / 3))
+    torch.set_rng_state(state)
+    return left, top, left + width, top + height
 
 
 def _affine(

@@ -1,10 +1,12 @@
 """Tensors in the cache."""
 
+import json
+
 import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from vlprompt import cache
+from vlprompt import cache, files
 from vlprompt.devices import send
 
 rows_found = 0  # by this process, so that a run can say whether the cache helped it
@@ -20,14 +22,19 @@ def get(key: str, device: torch.device) -> Tensor | None:
 
 
 def put(key: str, value: Tensor) -> None:
-    cache.put(key, save({"value": value.cpu().contiguous()}))
+    cache.put_later(key, save({"value": value.cpu().contiguous()}))
 
 
 def get_rows(key: str) -> dict[str, Tensor]:
-    stored = cache.get(key)
-    return load(stored) if stored else {}
+    """Named rows of one shape. They are stored as one tensor, which is far quicker to read than one each."""
+    if (stored := cache.get(files.digest("rows", key))) is None:
+        return {}
+    names, _, rows = stored.partition(b"\n")
+    return dict(zip(json.loads(names), load(rows)["value"].unbind(), strict=True))
 
 
 def add_rows(key: str, rows: dict[str, Tensor]) -> None:
     """If two processes add at once, one's rows are lost, and computed again when they are next needed."""
-    cache.put(key, save(get_rows(key) | {name: row.clone() for name, row in rows.items()}))
+    rows = get_rows(key) | rows
+    value = save({"value": torch.stack(list(rows.values()))})
+    cache.put_later(files.digest("rows", key), json.dumps(list(rows)).encode() + b"\n" + value)

@@ -11,6 +11,7 @@ from torch import Tensor
 from yacs.config import CfgNode
 
 from vlprompt.data.base import DatasetBase
+from vlprompt.data.decoded import DecodedImages, memory_budget
 from vlprompt.data.transforms import RANDOM_STEPS, View
 from vlprompt.devices import send
 from vlprompt.model.contrast import LocalContrast
@@ -45,6 +46,18 @@ class Batches:
         whole, rest = divmod(len(items), self.batch_size)
         self.steps_per_epoch = max(1, whole + bool(rest and not cfg.DATALOADER.TRAIN_X.DROP_LAST))
         self._order = lru_cache(maxsize=3)(self._shuffle)  # the loader runs ahead of the step
+        self._decoded: DecodedImages | None = None
+
+    def keep_decoded(self, steps: range, *, pixels: bool, towers: int) -> None:
+        """Keeps images in memory if `steps` read each more than once: as `pixels`, or for so many frozen `towers`."""
+        epochs = len(steps) / self.steps_per_epoch
+        reads = self.copies * ((epochs if pixels else 0) + towers * min(epochs, self.period or epochs))
+        if reads > 1 and not self._decoded and (budget := memory_budget()) > 0:
+            self._decoded = DecodedImages(budget)
+
+    def forget_decoded(self) -> None:
+        if self._decoded:
+            self._decoded.clear()
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         return np.random.default_rng(seed_of(self.seed, "order", epoch)).permutation(len(self.items))
@@ -92,7 +105,8 @@ class Batches:
 
     def _view(self, index: int, epoch: int, copy: int) -> View:
         key = (self.seed, "view", epoch % self.period if self.period else epoch, index, copy)
-        return View(self.items[index].impath, seed_of(*key) if self.random else 0)
+        slot = self._decoded.slot(index) if self._decoded else None
+        return View(self.items[index].impath, seed_of(*key) if self.random else 0, slot)
 
     def features(self, tower: Features, steps: range) -> Iterator[Tensor]:
         """A frozen tower's features of each step's views."""

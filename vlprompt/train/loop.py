@@ -81,6 +81,8 @@ class Loop(Training):
                 self._save()
                 self.say(f"Stopped after step {self.progress.step:,} of {self.total:,}. The same command goes on.")
             raise
+        finally:
+            trainer.plan.forget_decoded()
         if self.progress.graphed_steps:
             self.say(f"{self.progress.graphed_steps:,} of {self.total:,} steps were replays of a CUDA graph.")
         if self.progress.best:

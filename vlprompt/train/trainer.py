@@ -175,6 +175,8 @@ class Trainer:
         def frozen(name: str) -> Iterator[Tensor]:
             return plan.features(self.frozen_features(name, training=True), steps)
 
+        towers = sum([model.frozen_images, bool(teacher), len(self.other_towers())])
+        plan.keep_decoded(steps, pixels=not model.frozen_images, towers=towers)
         if model.frozen_images:
             images = frozen("")
         else:

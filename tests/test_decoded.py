@@ -1,0 +1,104 @@
+"""Each image is decoded once, and the pixels are those of its file."""
+
+import os
+import shutil
+import sys
+import threading
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import assert_identical, write_image
+from PIL import Image
+
+from vlprompt import cache, files
+from vlprompt.data import decoded, transforms
+from vlprompt.data.decoded import DecodedImages
+from vlprompt.data.loader import load_batches
+from vlprompt.data.transforms import View
+
+CPU = torch.device("cpu")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="only there are decoded images kept")
+
+
+@pytest.fixture
+def opened(monkeypatch, tmp_path):
+    """How often each file is decoded, from an empty cache."""
+    counts, original = Counter(), transforms.opened
+    monkeypatch.setenv("VLPROMPT_CACHE", str(tmp_path / "cold"))
+    monkeypatch.setattr(transforms, "opened", lambda path: counts.update([path]) or original(path))
+    return counts
+
+
+@linux
+@pytest.mark.parametrize("steps", [["random_resized_crop", "random_flip", "randaugment2"], ["center_crop"], []])
+@pytest.mark.parametrize(("mode", "photos"), [("RGB", False), ("P", False), ("RGBA", True), ("L", True)])
+def test_a_kept_image_gives_the_pixels_of_its_file(clip, tmp_path, opened, steps, mode, photos):
+    path, exif = tmp_path / "image.png", Image.Exif()
+    exif[274] = 6  # it lies on its side
+    Image.open(write_image(path, size=(91, 60))).convert(mode).save(path, exif=exif)
+    transform, images = clip.transform(photos=photos).augmented(steps, (0.01, 1)), DecodedImages(10**6)
+    kept = [transform.load(View(str(path), seed, images.slot(20_000_000))) for seed in range(12)]
+    assert opened == {str(path): 1}
+    assert all(torch.equal(pixels, transform.load(View(str(path), seed))) for seed, pixels in enumerate(kept))
+
+
+@linux
+def test_workers_share_what_they_decode_within_the_budget(clip, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: -8)  # leaves cores to spare
+    images, path = DecodedImages(100_000), str(write_image(tmp_path / "image.png", size=(100, 100)))
+    list(load_batches([[View(path, 0, images.slot(i))] for i in range(5)], clip.transform(photos=False), CPU, 1))
+    assert [images.slot(i).size() for i in range(5)] == [(100, 100)] * 3 + [None] * 2
+    images.clear()
+    assert os.fstat(images.file).st_blocks == 0
+
+
+@linux
+@pytest.mark.parametrize("name", ["CoOp", "PromptSRC"])
+def test_training_decodes_each_image_once_and_learns_the_same(name, command, opened, monkeypatch, tmp_path):
+    command.run(name, "TEST.NO_TEST", True)
+    assert list(opened.values()) == [1] * 12
+    monkeypatch.setenv("VLPROMPT_DECODED_GB", "0")
+    monkeypatch.setenv("VLPROMPT_CACHE", str(tmp_path / "also cold"))
+    command.run(name, "TEST.NO_TEST", True, "--output", tmp_path / "plain")
+    assert min(opened.values()) > 3
+    assert_identical(command.prompts(), command.prompts(tmp_path / "plain"))
+
+
+def test_the_budget_heeds_a_jobs_limit(tmp_path):
+    texts = {
+        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n",
+        "proc/self/cgroup": "4:memory:/slurm/job\n0::/job/step\n",
+        "sys/fs/cgroup/memory/slurm/job/memory.limit_in_bytes": "7000\n",
+        "sys/fs/cgroup/job/step/memory.max": "max\n",
+        "sys/fs/cgroup/job/memory.max": "5000\n",
+    }
+    for name, text in texts.items():
+        files.write(tmp_path / name, text)
+    assert decoded._memory_limits(tmp_path) == [8000 * 1024, 7000, 5000]
+
+
+@linux
+def test_with_little_shared_memory_batches_come_through_pipes(clip, tmp_path, monkeypatch):
+    batches, transform = [[View(str(write_image(tmp_path / "image.png")))] * 2] * 2, clip.transform(photos=False)
+    expected, handed, normalize = list(load_batches(batches, transform, CPU, 0)), [], type(transform).normalize
+    monkeypatch.setattr(torch, "get_num_threads", lambda: -8)
+    monkeypatch.setattr(type(transform), "normalize", lambda *a: handed.append(a[1].is_shared()) or normalize(*a))
+    for free in (10**9, 10**6):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=free))
+        assert all(map(torch.equal, load_batches(batches, transform, CPU, 1), expected))
+    assert handed == [True, True, False, False]
+
+
+def test_a_value_put_later_can_be_read_while_the_disk_is_busy(monkeypatch, tmp_path):
+    monkeypatch.setenv("VLPROMPT_CACHE", str(tmp_path / "cold"))
+    key, free, write = files.digest("key"), threading.Event(), files.write
+    monkeypatch.setattr(files, "write", lambda *given: free.wait(60) and write(*given))
+    for value in (b"first", b"second"):
+        cache.put_later(key, value)
+        assert (cache.has(key), cache.get(key)) == (True, value)
+    assert not (tmp_path / "cold").exists()
+    free.set()
+    assert len(cache.entries()) == 1
+    assert (cache._pending, cache.get(key)) == ({}, b"second")

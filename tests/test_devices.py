@@ -1,0 +1,136 @@
+"""Taking a GPU, and fitting its memory."""
+
+import sys
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import write_photos
+from open_clip import IMAGENET_CLASSNAMES
+from pretend_gpu import GPU, pretend_gpu
+
+import vlprompt
+from vlprompt import TRAINER_REGISTRY, Trainer, UserError, world
+from vlprompt.classes import Classes
+from vlprompt.devices import send
+from vlprompt.model.backbone import Backbone, empty_backbone
+from vlprompt.settings import recipes
+from vlprompt.train.batches import Inputs
+from vlprompt.world import World
+
+
+@pytest.mark.parametrize(("asked", "taken"), [("", "cuda:0"), ("cuda:2", "cuda:2")])
+def test_of_several_gpus_one_is_taken(monkeypatch, asked, taken):
+    """Also inside a scheduler's job, which has its own idea of ranks."""
+    touched = []
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "set_device", touched.append)
+    monkeypatch.setattr(world, "_launch_kernel", touched.append)
+    for name, value in {"WORLD_SIZE": "4", "RANK": "3", "LOCAL_RANK": "3"}.items():
+        monkeypatch.setenv(name, value)
+    found = World(asked)
+    assert (found.size, found.is_writer, {str(device) for device in (found.device, *touched)}) == (1, True, {taken})
+
+
+def test_a_gpu_that_torch_has_no_code_for_is_refused(monkeypatch):
+    with pretend_gpu() as card:
+        card.fault = "CUDA error: no kernel image is available for execution on the device"
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_100", "sm_120"])
+        with pytest.raises(UserError, match=r"pretend is sm_90, and torch .* has code only for sm_100, sm_120"):
+            World("")
+
+
+def test_running_out_of_memory_is_one_line(command):
+    with pretend_gpu() as card:
+        command.run("MaPLe", "DEVICE", "cuda", "OPTIM.MAX_EPOCH", 0, "TEST.NO_TEST", True, "--output", "first")
+        card.size = card.used + 10**6
+        assert "The GPU ran out of memory" in command.refused(*command.words("MaPLe", "DEVICE", "cuda"))
+
+
+def test_the_commands_run_on_a_gpu(command, root):
+    photo, tiny = "photos/cat/0.jpg", ["--backbone", command.teacher]
+    write_photos("photos")
+    with pretend_gpu() as card:
+
+        def on_gpu(*words):
+            before = card.calls
+            command(*words)
+            assert card.calls > before + 50, words
+
+        short = ["OPTIM.MAX_EPOCH", 1, "TRAINER.MAPLE.PROMPT_DEPTH", 2]
+        options = ["DEVICE", "cuda", "TEST.FINAL_MODEL", "best_val", "TEST.SAVE_OUTPUTS", True]
+        on_gpu(*command.words("MaPLe", *tiny, *short, *options, protocol="base2new"))
+        on_gpu("score", command.folder(), "--dataset", "eurosat", "--root", root, "--output", "scored")
+        on_gpu("fit", "photos", *tiny, "-o", "default.safetensors")
+        on_gpu("fit", "photos", *tiny, "-o", "maple.safetensors", "--trainer", "maple", *short)
+        on_gpu("predict", "default.safetensors", photo)
+        there = vlprompt.load("maple.safetensors").predict(photo)[0].probabilities
+    assert there == pytest.approx(
+        vlprompt.load("maple.safetensors", device="cpu").predict(photo)[0].probabilities, 0.02
+    )
+
+
+def shipped_recipes():
+    """Each recipe of a method that takes steps, on ImageNet, with the gigabytes that it must fit."""
+    for trainer in TRAINER_REGISTRY:
+        if trainer.learns and trainer.fit is Trainer.fit:
+            name, steps = trainer.__name__, {}
+            for recipe in [n for n in recipes.names(name) if n != "fit"] or [""]:
+                layers = recipes.of_trainer(name, recipes.find(name, recipe, "", ""))
+                given = {"TRAINER.NAME": name, "DATASET.NAME": "imagenet", "DATASET.NUM_SHOTS": 16, "DEVICE": "cuda"}
+                for variant in ["", *layers[-1].section("VARIANTS")]:
+                    cfg = recipes.apply(layers, given, variant)
+                    size = (
+                        cfg.DATALOADER.TRAIN_X.BATCH_SIZE,
+                        cfg.MODEL.BACKBONE.NAME,
+                        cfg.TRAINER[name.upper()].get("EPT"),
+                    )
+                    steps.setdefault(
+                        size, pytest.param(cfg, 11 if recipe == "pretrain" else 8, id=f"{name}-{recipe}{variant}")
+                    )
+            yield from steps.values()
+
+
+@cache
+def names(count):
+    return tuple(f"{IMAGENET_CLASSNAMES[i % 1000]}{f' {i // 1000}' if i >= 1000 else ''}" for i in range(count))
+
+
+def peak_of_a_step(cfg, classes, gigabytes, monkeypatch):
+    """With real architectures. What is computed before the first step is left out: it needs no gradient."""
+
+    def hollow(name, private=False):
+        model = empty_backbone(name).model.to(GPU)
+        return Backbone(name, model, half=trainer.settings.PREC != "fp32", private=private)
+
+    def ensemble(clip, sentences, **_):
+        return torch.empty(len(sentences), clip.width, device=GPU)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vlprompt.trainers.") and hasattr(module, "ensemble"):
+            monkeypatch.setattr(module, "ensemble", ensemble)
+    with pretend_gpu(gigabytes, hollow=True) as card:
+        trainer = TRAINER_REGISTRY.get(cfg.TRAINER.NAME)(cfg)
+        clip = hollow(cfg.MODEL.BACKBONE.NAME, trainer.module.changes_backbone)
+        teacher = hollow(name) if (name := trainer.teacher_name() or clip.name) != clip.name or clip.private else clip
+        model = trainer.module(trainer.settings, clip, Classes(names(classes))).to(GPU)
+        trainer.setup(model, SimpleNamespace()).model.prepare(teacher)
+        views = cfg.DATALOADER.TRAIN_X.BATCH_SIZE * cfg.DATALOADER.K_TRANSFORMS
+        labels, text, class_ids, offsets = torch.arange(views) % classes, model.tokenize(model.classes), None, None
+        contrast = trainer.local_contrast()
+        if sample := contrast and contrast.draw(labels.numpy(), classes, seed=0):
+            text, class_ids, offsets = text.select(sample.class_ids), sample.class_ids, sample.offsets
+        shape = (views, clip.width) if model.frozen_images else (views, 3, 224, 224)
+        given = (labels, torch.arange(classes) if class_ids is None else class_ids, 0.0 if offsets is None else offsets)
+        labels, class_ids, offsets = (send(part, GPU) for part in given)
+        images, taught = torch.empty(shape, device=GPU), torch.empty(views, teacher.width, device=GPU)
+        trainer.step(Inputs(images, taught, labels, text, class_ids, offsets))
+        return card.peak / 1e9
+
+
+@pytest.mark.parametrize(("cfg", "gigabytes"), list(shipped_recipes()))
+def test_a_step_of_each_shipped_recipe_fits_the_card(cfg, gigabytes, monkeypatch):
+    """A fifth is left for CUDA itself, the next batch, and fragments."""
+    peak = peak_of_a_step(cfg, 21841 if gigabytes == 11 else 1000, gigabytes, monkeypatch)
+    assert peak < 0.8 * gigabytes
