@@ -1,7 +1,7 @@
 """A tiny random CLIP, and datasets and output folders of any size."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,17 +29,30 @@ def save_tiny_clip(folder: Path, vision: Any, text: Any, embed_dim: int = 32, **
     return f"local-dir:{folder.resolve()}"
 
 
-def write_eurosat(root: Path, counts: Mapping[str, int], classes: int) -> Path:
+def photo(seed: int) -> Image.Image:
+    """500 x 375, and about 100 kB as `write_eurosat` saves it, like ImageNet's."""
+    generator = np.random.default_rng(seed)
+    shapes = Image.fromarray(generator.integers(0, 255, (24, 32, 3), np.uint8)).resize((500, 375))
+    return Image.fromarray((np.asarray(shapes) + generator.normal(0, 16, (375, 500, 1))).clip(0, 255).astype(np.uint8))
+
+
+def write_eurosat(
+    root: Path, counts: Mapping[str, int], classes: int, picture: Image.Image | None = None, names: Sequence[str] = ()
+) -> Path:
     """EuroSAT's layout, with `counts` images in its splits. Each is the returned one, with other last bytes."""
     folder = root / "eurosat"
+    names = names or [f"land {label}" for label in range(classes)]
     rows = {
-        split: [[f"c{i % classes}/{split}{i}.jpg", i % classes, f"land {i % classes}"] for i in range(count)]
+        split: [[f"c{i % classes}/{split}{i}.jpg", i % classes, names[i % classes]] for i in range(count)]
         for split, count in counts.items()
     }
     for label in range(classes):
         (folder / f"2750/c{label}").mkdir(parents=True)
     image = folder / "image.jpg"
-    Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8)).save(image)
+    if picture:
+        picture.save(image, quality=90)
+    else:
+        Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8)).save(image)
     for name, _, _ in (row for split in rows.values() for row in split):
         (folder / "2750" / str(name)).write_bytes(image.read_bytes() + str(name).encode())
     (folder / "split_zhou_EuroSAT.json").write_text(json.dumps(rows))

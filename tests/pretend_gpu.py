@@ -21,6 +21,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from vlprompt.model import backbone
+from vlprompt.train import graph as graphs
 from vlprompt.world import get_world
 
 aten, CPU, GPU, META = torch.ops.aten, torch.device("cpu"), torch.device("cuda", 0), torch.device("meta")
@@ -345,6 +347,10 @@ def pretend_gpu(gigabytes=24, *, hollow=False):
         "synchronize": lambda *_: card.wait(),
     }
     with ExitStack() as stack:
+        if torch.cuda.is_available():  # what is kept for `cuda:0` must not pass between the real one and this
+            for kept in (backbone._load_shared, graphs._side_stream):
+                kept.cache_clear()
+                stack.callback(kept.cache_clear)
         stack.enter_context(patch.multiple(torch.cuda, **cuda))
         stack.enter_context(patch.multiple(torch.accelerator, **accelerator))
         stack.enter_context(patch.object(torch.__future__, "_overwrite_module_params_on_conversion", True))

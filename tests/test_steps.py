@@ -32,7 +32,9 @@ def run(command, card):
         trainer, options = TRAINER_REGISTRY.get(name), ["DEVICE", "cuda", "TEST.NO_TEST", not scored]
         if not any("LAYER" in key for key in trainer.defaults):
             options += ["--backbone", command.teacher]
-            options += [word for key in trainer.defaults if "DEPTH" in key for word in (f"{trainer.section()}.{key}", 2)]
+            options += [
+                word for key in trainer.defaults if "DEPTH" in key for word in (f"{trainer.section()}.{key}", 2)
+            ]
         options += [f"{trainer.section()}.N_ITERS", 5] if "N_ITERS" in trainer.defaults else []
         return command.run(name, *options, *extra, "--output", output, status=status)
 

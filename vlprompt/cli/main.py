@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from vlprompt import __version__
 from vlprompt.cli import (
     data,
+    doctor,
     fit,
     grids,
     installation,
@@ -27,7 +28,7 @@ from vlprompt.interrupts import Terminated, terminable
 from vlprompt.registry import add_plugin
 
 # Importing them registers their commands, which the help lists in this order.
-MODULES = (grids, train, status, results, data, fit, predict, prompt_files, sentences, locate, installation)
+MODULES = (grids, train, status, results, data, fit, predict, prompt_files, sentences, locate, installation, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

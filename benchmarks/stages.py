@@ -1,0 +1,52 @@
+"""
+Times the stages of `vlprompt run` by the lines that it prints, so that it can time any release.
+
+As a script it takes a JSON list of commands, and prints the path of the package and each command's `Stages`.
+"""
+
+import io
+import json
+import re
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from typing import NamedTuple
+
+import vlprompt
+from vlprompt.cli.main import main
+
+
+class Stages(NamedTuple):
+    whole: float
+    later_epoch: float  # the mean of those after the first
+    scoring: float  # all that follows the last epoch
+    printed: str
+
+
+class _Stamped(io.StringIO):
+    def __init__(self, clock: Callable[[], float]) -> None:
+        super().__init__()
+        self.clock = clock
+        self.epoch_ends: list[float] = []
+
+    def write(self, text: str) -> int:
+        if re.search(r"epoch \[\d+/\d+\]", text):
+            self.epoch_ends.append(self.clock())
+        return super().write(text)
+
+
+def timed_run(words: Sequence[object], clock: Callable[[], float] = time.perf_counter) -> Stages:
+    """The run must have at least two epochs."""
+    began = clock()
+    with redirect_stdout(_Stamped(clock)) as printed:
+        status = main([str(word) for word in words])
+    if status:
+        raise RuntimeError(printed.getvalue())
+    first, *later = printed.epoch_ends
+    return Stages(clock() - began, (later[-1] - first) / len(later), clock() - later[-1], printed.getvalue())
+
+
+if __name__ == "__main__":
+    clock = getattr(time, sys.argv[2])
+    print(json.dumps([vlprompt.__file__, [timed_run(words, clock) for words in json.loads(sys.argv[1])]]))
