@@ -5,12 +5,14 @@ import shutil
 import sys
 import threading
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import assert_identical, write_image
+from helpers import assert_identical, assert_near, write_image
 from PIL import Image
+from safetensors.torch import load_file
 
 from vlprompt import cache, files
 from vlprompt.data import decoded, transforms
@@ -64,6 +66,49 @@ def test_training_decodes_each_image_once_and_learns_the_same(name, command, ope
     command.run(name, "TEST.NO_TEST", True, "--output", tmp_path / "plain")
     assert min(opened.values()) > 3
     assert_identical(command.prompts(), command.prompts(tmp_path / "plain"))
+
+
+@pytest.mark.parametrize("name", ["CoOp", "VPT", "CLIPLoRA", "KernelProbe"])
+def test_one_pass_over_the_test_images_serves_the_method_and_zero_shot(name, command, opened, monkeypatch, tmp_path):
+    command.run("ZeroshotCLIP", "TEST.MAX_PER_CLASS", 1, "--output", tmp_path / "some are cached")
+    opened.clear()
+    command.run(name, "--shots", 1, "OPTIM.MAX_EPOCH", 1)
+    assert {count for path, count in opened.items() if Path(path).name.startswith("test")} == {1}
+    opened.clear()
+    for output in ("shared", "alone"):
+        command.run("ZeroshotCLIP", "TEST.SAVE_OUTPUTS", True, "--output", tmp_path / output)
+        assert any(Path(path).name.startswith("test") for path in opened) == (output == "alone")
+        monkeypatch.setenv("VLPROMPT_CACHE", str(tmp_path / "also cold"))
+    shared, alone = (
+        load_file(next(tmp_path.glob(f"{output}/**/eval/*.safetensors"))) for output in ("shared", "alone")
+    )
+    assert_near(shared["image_features"], alone["image_features"], 1e-5)
+    assert command.results()["zero_shot"] == command.results(tmp_path / "alone")["metrics"]
+
+
+def test_scoring_ends_while_the_caches_disk_is_busy(command, opened, monkeypatch):
+    command.run("VPT", "OPTIM.MAX_EPOCH", 1, "TEST.NO_TEST", True)
+    free, write, flush = threading.Event(), cache._write, cache.flush
+
+    def slow(path, value):
+        if threading.current_thread() is not threading.main_thread():
+            free.wait(100)
+        write(path, value)
+
+    def at_the_end():
+        if not free.is_set():
+            waiting.append((len(cache._pending), command.results()["counts"]))
+            free.set()
+        flush()
+
+    waiting = []
+    monkeypatch.setattr(cache, "_write", slow)
+    monkeypatch.setattr(cache, "flush", at_the_end)
+    monkeypatch.setattr(cache, "_written", 0)
+    command.run("VPT", "OPTIM.MAX_EPOCH", 1)
+    ((entries, counts),) = waiting
+    assert entries > 20
+    assert counts == {"accuracy": 30}
 
 
 def test_the_budget_heeds_a_jobs_limit(tmp_path):

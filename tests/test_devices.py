@@ -1,7 +1,9 @@
 """Taking a GPU, and fitting its memory."""
 
+import operator
+import os
 import sys
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
@@ -13,8 +15,10 @@ from pretend_gpu import GPU, pretend_gpu
 import vlprompt
 from vlprompt import TRAINER_REGISTRY, Trainer, UserError, world
 from vlprompt.classes import Classes
-from vlprompt.devices import send
+from vlprompt.devices import gpu_bytes, send
 from vlprompt.model.backbone import Backbone, empty_backbone
+from vlprompt.runs import dispatch
+from vlprompt.runs.workers import in_workers
 from vlprompt.settings import recipes
 from vlprompt.train.batches import Inputs
 from vlprompt.world import World
@@ -39,6 +43,49 @@ def test_a_gpu_that_torch_has_no_code_for_is_refused(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_100", "sm_120"])
         with pytest.raises(UserError, match=r"pretend is sm_90, and torch .* has code only for sm_100, sm_120"):
             World("")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_an_absent_gpu_that_was_asked_for_is_refused(command, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert "Cannot use DEVICE 'cuda'" in command.refused(*command.words("CoOp", "DEVICE", "cuda"))
+    assert "--gpus names GPU 7, but torch finds 0" in command.refused(*command.words("CoOp", "DEVICE", "", "--gpus", 7))
+    pytest.importorskip("submitit")
+    jobs = []
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    monkeypatch.setattr("submitit.SlurmExecutor.submit_array", lambda _, array: jobs.extend(array) or array)
+    command.run("CoOp", "DEVICE", "", "--slurm")
+    with pytest.raises(UserError, match="Cannot use DEVICE 'cuda'"):
+        jobs[0]()
+    assert list(command.output.rglob("prompts.safetensors")) == []
+
+
+def test_runs_that_share_a_gpu_divide_its_memory(command, monkeypatch):
+    given = []
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    monkeypatch.setattr(dispatch, "in_workers", lambda _, runs, environments, spoils: given.extend(environments) or [])
+    command.run("CoOp", "--gpus", "0,1,1")
+    shares = [(variables["CUDA_VISIBLE_DEVICES"], variables["VLPROMPT_GPU_SHARE"]) for variables in given]
+    assert shares == [("4", "1.0"), ("6", "0.5"), ("6", "0.5")]
+    monkeypatch.setenv("VLPROMPT_GPU_SHARE", "0.5")
+    with pretend_gpu(16):
+        assert gpu_bytes(GPU) == 8e9
+
+
+def test_after_an_error_that_sticks_the_grid_goes_on_in_another_process(command, monkeypatch):
+    handed = []
+    monkeypatch.setattr(dispatch, "in_workers", lambda _, runs, *rest, spoils: handed.extend(runs) or [])
+    with pretend_gpu() as card:
+        monkeypatch.setattr(Trainer, "prepare", lambda _: setattr(card, "fault", "CUDA error: device-side assert"))
+        command.run("CoOp", "DEVICE", "cuda", "--seed", "1,2,3", status=1)
+    assert [run.cfg.SEED for run in handed] == [2, 3]
+
+
+def test_a_worker_that_a_task_spoils_is_replaced():
+    tasks = [os.getpid, partial(os.getenv, "NAME"), os.getpid, os.getpid]
+    first, name, second, third = in_workers(operator.call, tasks, [{"NAME": "spoiled"}], lambda x: x == "spoiled")
+    assert (name, second) == ("spoiled", third)
+    assert len({first, second, os.getpid()}) == 3
 
 
 def test_running_out_of_memory_is_one_line(command):

@@ -192,6 +192,7 @@ def test_a_smaller_last_batch_is_taken_eagerly(run, command):
     options = ["DATALOADER.TRAIN_X.BATCH_SIZE", 5, "DATALOADER.TRAIN_X.DROP_LAST", False]
     run("MaPLe", *options)
     assert "3 of 9 steps were replays" in run("MaPLe", *options, *GRAPHED, output="graphed").out
+    assert [command.results(Path("graphed"))[field] for field in ("compiled", "graphed_steps")] == [True, 3]
     assert_same_runs(command, "graphed", "output", 1e-3)
 
 
@@ -207,6 +208,7 @@ def test_steps_that_overflow_are_taken_again(extra, run, command, monkeypatch):
     assert "Step 1 overflowed in half precision" in run("MaPLe", *options).out
     half, full = command.results(Path("output")), command.results(Path("full"))
     assert (half["train_steps"], half["train_views"]) == (full["train_steps"], full["train_views"]) == (9, 36)
+    assert half["overflows"] >= 1
     assert half["history"]["gradient_norm"] == pytest.approx(full["history"]["gradient_norm"], rel=0.03)
     assert half["train_loss"] == pytest.approx(full["train_loss"], rel=0.01)
 

@@ -20,10 +20,14 @@ def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 def gpu_bytes(device: torch.device) -> float:
     """The memory to plan for. It goes by the card's size, not by what is free, so that it is the same on resuming."""
+    return gpu_share() * torch.cuda.get_device_properties(device).total_memory
+
+
+def gpu_share() -> float:
     setting = os.environ.get("VLPROMPT_GPU_SHARE") or "1"
     with suppress(ValueError):
         if 0 < (share := float(setting)) <= 1:
-            return share * torch.cuda.get_device_properties(device).total_memory
+            return share
     raise UserError(f"VLPROMPT_GPU_SHARE must be a number above 0 and at most 1, not {setting!r}.")
 
 

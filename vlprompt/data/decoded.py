@@ -58,12 +58,13 @@ class DecodedImages:
         os.ftruncate(self.file, 0)
 
 
-def memory_budget() -> float:
-    """Bytes of decoded images that this process may keep: by default, its part of a quarter of the job's memory."""
+def memory_budget(processes: int = 1) -> float:
+    """Bytes of decoded images to keep. By default a quarter of the job's memory, divided among its `processes`."""
     if not hasattr(os, "memfd_create"):
         return 0
     if not (setting := os.environ.get("VLPROMPT_DECODED_GB")):
-        return SHARE_OF_MEMORY * min(_memory_limits(), default=0) / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        processes *= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))  # torchrun's
+        return SHARE_OF_MEMORY * min(_memory_limits(), default=0) / processes
     try:
         return float(setting) * 1e9
     except ValueError:

@@ -82,7 +82,7 @@ class Transform:
     def normalize(self, pixels: Tensor, device: torch.device) -> Tensor:
         """Moves uint8 [B, 3, height, width], a quarter of the bytes, and normalises on the device."""
         mean, std = send(torch.tensor([self.mean, self.std]), device)[..., None, None]
-        return send(pixels, device).div(255).sub_(mean).div_(std)
+        return send(pixels, device).float().div_(255).sub_(mean).div_(std)
 
 
 def _crop(image: Image.Image, box: Box) -> Image.Image:

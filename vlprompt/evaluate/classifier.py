@@ -1,6 +1,7 @@
 """The interface that scoring and `predict` work on, and a method as one."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -60,7 +61,8 @@ class MethodClassifier:
             return Scores(self.head(features), features)
 
     def score_files(self, blocks: Sequence[Sequence[str]]) -> Iterator[Scores]:
-        stream = self._features([[View(path) for path in block] for block in blocks])
+        features_of = self.features.by_image if self._fixed else self.features.by_block
+        stream = features_of([[View(path) for path in block] for block in blocks])
         for number in range(len(blocks)):
             with seeded(self.device, self.cfg.SEED, "image features", number):
                 features = next(stream)
@@ -68,14 +70,20 @@ class MethodClassifier:
                 logits = self.head(features)
             yield Scores(logits, features)
 
-    def _features(self, blocks: Sequence[Sequence[View]]) -> Iterator[Tensor]:
+    @cached_property
+    def _fixed(self) -> Features | None:
+        return self.method.fixed_features(self.transform, self.cfg.DATALOADER.NUM_WORKERS)
+
+    @cached_property
+    def features(self) -> Features:
+        """Where `score_files` gets image features."""
         cfg, method, workers = self.cfg, self.method, self.cfg.DATALOADER.NUM_WORKERS
-        if fixed := method.fixed_features(self.transform, workers):
-            return fixed.by_image(blocks)
+        if self._fixed:
+            return self._fixed
         # These are cached too, so that a long evaluation that is killed goes on where it was.
         code = TRAINER_REGISTRY.get(cfg.TRAINER.NAME).code.digest, deviations(for_predicting())
         key = files.digest(tensors_digest(method.learned()), code, method.cfg, method.classes.names, cfg.SEED)
-        return Features(method.clip, self.transform, workers, method.image_features, key).by_block(blocks)
+        return Features(method.clip, self.transform, workers, method.image_features, key)
 
 
 class _HandWritten(Method):

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from vlprompt import contents, files
 from vlprompt.data.base import DatasetBase
 from vlprompt.data.sampling import first_of_each
+from vlprompt.devices import explaining_memory
 from vlprompt.errors import UserError
 from vlprompt.evaluate.classifier import Classifier
 from vlprompt.model.features import mixed_blocks
@@ -50,6 +51,7 @@ class ImageSet:
         return files.digest(self.contents, self.labels, classes.names, classes.template, self.dataset.photos)
 
 
+@explaining_memory()
 def classify(classifier: Classifier, images: ImageSet, world: World, *, keep: bool = False) -> dict[str, Tensor]:
     """
     The `predictions` in the images' order and, with `keep`, the `logits` and `image_features`.

@@ -1,9 +1,10 @@
 """Image features, computed ahead of their use and cached on disk under the contents of their images."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import tee
 
 import PIL.features
@@ -22,9 +23,16 @@ from vlprompt.model.behaviour import deviations, for_features
 
 BLOCK = 50  # images
 
+Rows = dict[str, Tensor]  # features, each named by its image's hash and its view's seed
+
 
 class Features:
-    """Unit-norm features of the frozen image tower or, given `encode` and a `key` that covers it, of a method's."""
+    """
+    Unit-norm features of the frozen image tower or, given `encode` and a `key` that covers it, of a method's.
+
+    follower: see `share_images_with`.
+    seconds_following: the time that it has spent as another's follower.
+    """
 
     def __init__(
         self,
@@ -38,6 +46,13 @@ class Features:
         self.encode = torch.no_grad()(encode or clip.encode_images)
         code = deviations(for_features(transform.steps)), PIL.features.check_feature("libjpeg_turbo")
         self.key = files.digest("images", clip.key, asdict(transform), code, key)
+        self.follower: Features | None = None
+        self.seconds_following = 0.0
+
+    def share_images_with(self, other: "Features") -> None:
+        """`other` then caches its features of each image that this decodes, so that its `by_image` need not."""
+        if other.transform == self.transform and other.key != self.key:
+            self.follower = other
 
     def by_block(self, blocks: Iterable[Sequence[View]]) -> Iterator[Tensor]:
         """
@@ -59,24 +74,11 @@ class Features:
         Each block's features, cached image by image, so that sets which overlap share them. Rows are filed under
         the start of their image's hash: blocks in the order of those hashes read each file once.
         """
-        shard = lru_cache(maxsize=2 * BLOCK)(lambda name: tensor_cache.get_rows(files.digest(self.key, name)))
-
-        def look_up(block: Sequence[View]) -> tuple[list[str], dict[str, Tensor], dict[str, View]]:
-            views = dict(zip(block, contents.digests(view.path for view in block), strict=True))
-            names = [f"{views[view][:32]} {view.seed}" for view in block]
-            found = {name: shard(name[:2])[name] for name in names if name in shard(name[:2])}
-            return names, found, {name: view for name, view in zip(names, block, strict=True) if name not in found}
-
-        now, ahead = tee(map(look_up, blocks))
+        now, ahead = tee(map(partial(self._look_up, lru_cache(maxsize=2 * BLOCK)(self._shard)), blocks))
         decoded = self._decode(list(missing.values()) for _, _, missing in ahead if missing)
         for names, found, missing in now:
             if missing:
-                found |= dict(zip(missing, self.encode(next(decoded)).cpu(), strict=True))
-                added: dict[str, dict[str, Tensor]] = defaultdict(dict)
-                for name in missing:
-                    added[name[:2]][name] = found[name]
-                for start, rows in added.items():
-                    tensor_cache.add_rows(files.digest(self.key, start), rows)
+                found |= self._add_rows(list(missing), next(decoded))
             yield send(torch.stack([found[name] for name in names]), self.device)
 
     def of(self, items: Sequence[Datum | View], *, by_image: bool = False) -> Tensor:
@@ -88,7 +90,40 @@ class Features:
         return features[send(torch.tensor([i for block in blocks for i in block]).argsort(), self.device)]
 
     def _decode(self, blocks: Iterable[Sequence[View]]) -> Iterator[Tensor]:
-        return load_batches(blocks, self.transform, self.device, self.workers)
+        now, ahead = tee(blocks)
+        for images, block in zip(load_batches(ahead, self.transform, self.device, self.workers), now, strict=True):
+            if self.follower:
+                self.follower._follow(block, images)
+            yield images
+
+    def _follow(self, block: Sequence[View], images: Tensor) -> None:
+        began = time.monotonic()
+        names, _, missing = self._look_up(lru_cache(self._shard), block)
+        if len(missing) == len(block):
+            self._add_rows(names, images)
+        elif missing:
+            rows = torch.tensor([names.index(name) for name in missing])
+            self._add_rows(list(missing), images.index_select(0, send(rows, self.device)))
+        self.seconds_following += time.monotonic() - began
+
+    def _shard(self, start: str) -> Rows:
+        return tensor_cache.get_rows(files.digest(self.key, start))
+
+    def _look_up(self, shard: Callable[[str], Rows], block: Sequence[View]) -> tuple[list[str], Rows, dict[str, View]]:
+        """Each view's name; the cached rows, by name; and the views that have none."""
+        hashes = contents.digests(view.path for view in block)
+        names = [f"{digest[:32]} {view.seed}" for digest, view in zip(hashes, block, strict=True)]
+        found = {name: shard(name[:2])[name] for name in names if name in shard(name[:2])}
+        return names, found, {name: view for name, view in zip(names, block, strict=True) if name not in found}
+
+    def _add_rows(self, names: list[str], images: Tensor) -> Rows:
+        rows = dict(zip(names, self.encode(images).cpu(), strict=True))
+        by_shard: dict[str, Rows] = defaultdict(dict)
+        for name, row in rows.items():
+            by_shard[name[:2]][name] = row
+        for start, added in by_shard.items():
+            tensor_cache.add_rows(files.digest(self.key, start), added)
+        return rows
 
     def _key(self, block: Sequence[View]) -> str:
         return files.digest(self.key, contents.digests(view.path for view in block), [view.seed for view in block])

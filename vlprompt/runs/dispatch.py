@@ -1,18 +1,19 @@
 """Does a list of runs, here or on several GPUs, and carries on past those that fail."""
 
-import multiprocessing
 import os
 import traceback
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vlprompt import files
+import torch
+
+from vlprompt import cache, files
+from vlprompt.data.decoded import memory_budget
 from vlprompt.data.download import describe, download, fetch_if_automatic, missing_parts
+from vlprompt.devices import explaining_memory, gpu_share
 from vlprompt.errors import BadSettings, UserError, one_line
 from vlprompt.interop.checkpoints import read_prompts
 from vlprompt.model.backbone import empty_backbone
@@ -21,6 +22,7 @@ from vlprompt.registry import DATASET_REGISTRY, TRAINER_REGISTRY
 from vlprompt.runs.grid import Request
 from vlprompt.runs.run import Run
 from vlprompt.runs.state import state_of
+from vlprompt.runs.workers import in_workers
 from vlprompt.settings.resolution import changed, dataset_settings
 from vlprompt.storage.folder import Busy, OutOfDate, Policy, RunFolder, record_grid
 from vlprompt.world import get_world
@@ -32,6 +34,7 @@ class Outcome(NamedTuple):
     folder: Path
     state: str  # done, elsewhere, refused (a fault that the user can mend) or crashed
     message: str = ""
+    device_lost: bool = False  # this process can no longer use it
 
 
 def datasets_of(runs: Sequence[Request]) -> list[Any]:
@@ -76,13 +79,17 @@ def prepare(runs: Sequence[Request]) -> None:
         empty_backbone(name)  # fetches its tokenizer
 
 
-def perform(run: Request, policy: Policy = "refuse") -> Outcome:
+def perform(run: Request, policy: Policy = "refuse", needs_gpu: bool = False) -> Outcome:
+    """With `needs_gpu`, a run that names no device is refused where it would take the CPU."""
+    if needs_gpu and not run.cfg.DEVICE:
+        get_world("cuda")
     folder, world = RunFolder(run.folder), get_world(run.cfg.DEVICE)
     try:
-        if run.prompts:
-            Run(run.cfg, run.about, read_prompts(run.prompts)).score(accept=policy == "accept")
-        else:
-            Run(run.cfg, run.about).train_and_score(policy)
+        with explaining_memory():
+            if run.prompts:
+                Run(run.cfg, run.about, read_prompts(run.prompts)).score(accept=policy == "accept")
+            else:
+                Run(run.cfg, run.about).train_and_score(policy)
     except Busy as error:
         return Outcome(run.folder, "elsewhere", str(error))
     except OutOfDate as error:
@@ -100,33 +107,41 @@ def perform(run: Request, policy: Policy = "refuse") -> Outcome:
                 files.write(folder.error, f"{message}\n{'' if expected else traceback.format_exc()}")
         if world.size > 1:
             raise  # the other processes may be waiting for this one, so the whole job must end
-        return Outcome(run.folder, "refused" if expected else "crashed", message)
+        return Outcome(run.folder, "refused" if expected else "crashed", message, not world.device_works())
     return Outcome(run.folder, "done")
 
 
-def perform_all(runs: Sequence[Request], policy: Policy = "refuse") -> list[Outcome]:
-    return [perform(run, policy) for run in runs]
+def perform_all(runs: Sequence[Request], policy: Policy = "refuse", needs_gpu: bool = False) -> list[Outcome]:
+    """In this process or, once it has lost its device, in another."""
+    outcomes = []
+    for number, run in enumerate(runs, 1):
+        outcomes.append(perform(run, policy, needs_gpu))
+        if outcomes[-1].device_lost:
+            return outcomes + _in_workers(runs[number:], [{}], policy)
+    cache.flush()
+    return outcomes
 
 
 def perform_on_gpus(runs: Sequence[Request], gpus: Sequence[str], policy: Policy = "refuse") -> list[Outcome]:
     """A process for each entry of `gpus` takes runs from one queue, and keeps its backbones loaded."""
-    context = multiprocessing.get_context("spawn")
-    free = context.SimpleQueue()
     visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
     for gpu in gpus:
-        if not gpu.isdigit() or (visible and int(gpu) >= len(visible)):
+        if not gpu.isdecimal() or (visible and int(gpu) >= len(visible)):
             raise UserError(f"--gpus takes the numbers of visible GPUs, counted from 0, and not {gpu!r}.")
-        free.put(visible[int(gpu)] if visible else gpu)
-    with ProcessPoolExecutor(len(gpus), context, initializer=_take_gpu, initargs=(free,)) as pool:
-        try:
-            return list(pool.map(partial(perform, policy=policy), runs))
-        except BrokenProcessPool:
-            raise UserError("A worker was killed, perhaps for lack of memory. The same command goes on.") from None
-        except KeyboardInterrupt:
-            for worker in multiprocessing.active_children():
-                worker.terminate()  # each saves its run first
-            raise
+    numbers, count = [int(gpu) for gpu in gpus], torch.cuda.device_count()  # which takes no GPU
+    if max(numbers) >= count and any(run.cfg.DEVICE != "cpu" for run in runs):
+        raise UserError(f"--gpus names GPU {max(numbers)}, but torch finds {count}. `vlprompt doctor` may say why.")
+    environments = [
+        {
+            "CUDA_VISIBLE_DEVICES": visible[number] if visible else str(number),
+            "VLPROMPT_GPU_SHARE": str(gpu_share() / numbers.count(number)),
+            "VLPROMPT_DECODED_GB": str(memory_budget(len(numbers)) / 1e9),
+        }
+        for number in numbers
+    ]
+    return _in_workers(runs, environments, policy)
 
 
-def _take_gpu(free: Any) -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = free.get()
+def _in_workers(runs: Sequence[Request], environments: Sequence[dict[str, str]], policy: Policy) -> list[Outcome]:
+    work = partial(perform, policy=policy, needs_gpu=True)
+    return in_workers(work, runs, environments, spoils=lambda outcome: outcome.device_lost)

@@ -45,12 +45,18 @@ class Evaluations:
         name, keep = images.name + self.suffix, cfg.TEST.SAVE_OUTPUTS
         path, outputs_path = (self.folder.evaluations / f"{name}.{suffix}" for suffix in ("json", "safetensors"))
         stored, has_outputs = world.on_writer(lambda: (self.stored(images), outputs_path.exists()))
-        score, began = {**(stored or {}), "inputs": files.digest(images.digest, self.digest)}, time.monotonic()
+        score = {**(stored or {}), "inputs": files.digest(images.digest, self.digest)}
+        wants_zero_shot = cfg.TEST.ZERO_SHOT and "zero_shot" not in score
+        plain = zero_shot(cfg, dataset.classes, photos=dataset.photos) if wants_zero_shot else None
         if not stored or (keep and not has_outputs):
+            began = time.monotonic()
             classifier = MethodClassifier(cfg, self.model(), dataset.classes, photos=dataset.photos)
+            if plain:
+                classifier.features.share_images_with(plain.features)
             outputs = classify(classifier, images, world, keep=keep)
             predictions = outputs.pop("predictions").tolist()
-            score |= {"name": name, "subset": images.is_subset, "seconds": time.monotonic() - began}
+            seconds = time.monotonic() - began - (plain.features.seconds_following if plain else 0)
+            score |= {"name": name, "subset": images.is_subset, "seconds": seconds}
             score |= metrics.summary(images.labels, predictions, dataset.num_classes)
             score |= {"classnames": dataset.given_names, "labels": images.labels, "predictions": predictions}
             if world.is_writer:
@@ -60,8 +66,7 @@ class Evaluations:
                     outputs["class_features"] = classifier.head.features
                 paths = [dataset.relative(item) for item in images.items]
                 tensor_file.write(outputs_path, outputs, {"images": paths, "labels": images.labels})
-        if cfg.TEST.ZERO_SHOT and "zero_shot" not in score:
-            plain = zero_shot(cfg, dataset.classes, photos=dataset.photos)
+        if plain:
             score["zero_shot"] = metrics.accuracy(images.labels, predict(plain, images, world))
         if world.is_writer and score != stored:
             files.write_json(path, score)

@@ -67,7 +67,9 @@ def training_record(cfg: CfgNode, training: Training, dataset: DatasetBase) -> d
         "train_seconds": progress.seconds,
         "cached_features": progress.cached_features,
         "peak_memory": progress.peak_memory,
-        "compiled": cfg.TRAIN.COMPILE,
+        "compiled": progress.graphed_steps > 0,
+        "graphed_steps": progress.graphed_steps,
+        "overflows": len(progress.loss_scales),
     }
 
 

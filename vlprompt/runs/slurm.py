@@ -35,10 +35,11 @@ class Job:
 
     runs: Sequence[Request]
     policy: Policy
+    needs_gpu: bool
 
     def __call__(self) -> None:
         try:
-            outcomes = dispatch.perform_all(self.runs, self.policy)
+            outcomes = dispatch.perform_all(self.runs, self.policy, self.needs_gpu)
         except KeyboardInterrupt:  # Slurm's SIGTERM; the run has saved
             if _in_grace_time():
                 signal.raise_signal(signal.SIGUSR2)  # submitit queues the job again
@@ -80,7 +81,8 @@ def submit(runs: Sequence[Request], output: str, cluster: Cluster, policy: Polic
             cpus_per_task=cluster.cpus,
             **{name: value for name, value in options.items() if value},
         )
-        return executor.submit_array([Job(runs[i : i + size], policy) for i in range(0, len(runs), size)])
+        jobs = [Job(runs[i : i + size], policy, cluster.gpus > 0) for i in range(0, len(runs), size)]
+        return executor.submit_array(jobs)
     except RuntimeError as error:
         raise UserError(f"Slurm did not take the jobs: {one_line(error)}") from None
 

@@ -112,7 +112,7 @@ class Loop(Training):
         self.model.train()
         for group in trainer.optimizer.param_groups:
             group["lr"] = group["ratio"] * trainer.learning_rate(step)
-        if trainer.loss_scale:
+        if trainer.loss_scale and progress.loss_scales:
             trainer.loss_scale.factor.fill_(scaling.scale_at(step, progress.loss_scales))
         if self.graph and size == len(trainer.plan.batch(0)):  # an epoch's last batch may be smaller
             figures = self.graph(inputs)
