@@ -1,16 +1,20 @@
 """What one step against the official code does not show: searches, schedules, random draws and refusals."""
 
 import json
+import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import NAMES, assert_near, gradients, make_trainer
+from PIL import Image
 from test_methods import ready
 
 from vlprompt import TRAINER_REGISTRY, UserError
 from vlprompt.classes import Classes
+from vlprompt.data.transforms import Transform
 from vlprompt.model.method import Head
 from vlprompt.runs.grid import Grid
 
@@ -116,6 +120,14 @@ def test_coprompt_draws_each_class_one_of_its_descriptions(tiny, teacher, monkey
 
 def test_coprompt_refuses_to_train_with_no_descriptions(command):
     assert "DESCRIPTIONS_FILE" in command.refused(*command.words("CoPrompt", "TRAINER.COPROMPT.TEMPLATES", ""))
+
+
+def test_randaugment_gives_dassls_pixels():
+    """The checksum is of Dassl's RandAugment (c61a1b5), with all its random numbers drawn from the same seeds."""
+    image = Image.fromarray(np.random.RandomState(0).randint(20, 240, (224, 224, 3), dtype=np.uint8))
+    transform = Transform((224, 224), "bicubic", (0, 0, 0), (1, 1, 1), ("randaugment",))
+    views = torch.stack([transform(image, seed) for seed in range(64)]).permute(0, 2, 3, 1)
+    assert zlib.crc32(views.numpy().tobytes()) == 1668284789
 
 
 def test_the_pixel_prompts_rate_rises_and_then_falls(tiny):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, RandomResizedCrop
 from torchvision.transforms import functional as TF
@@ -16,7 +16,7 @@ from vlprompt.data.decoded import Slot
 from vlprompt.data.decoding import opened, to_rgb
 from vlprompt.devices import send
 
-RANDOM_STEPS = {"random_resized_crop", "random_flip", "randaugment2"}
+RANDOM_STEPS = {"random_resized_crop", "random_flip", "randaugment", "randaugment2"}
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -75,6 +75,9 @@ class Transform:
             image = TF.resize(crop((0, 0, *size)), self.size, mode)
         if "random_flip" in self.steps and generator.random() < 0.5:
             image = ImageOps.mirror(image)
+        if "randaugment" in self.steps:
+            for operation in generator.choices(FIXED_OPERATIONS, k=2):
+                image = operation(image, generator)
         if "randaugment2" in self.steps:
             image = rand_augment(image, generator)
         return TF.pil_to_tensor(image)
@@ -131,3 +134,35 @@ def rand_augment(image: Image.Image, generator: random.Random) -> Image.Image:
         if generator.random() < 0.6:
             image = operation(image, generator.uniform(-1, 1))
     return image
+
+
+def _sign(generator: random.Random) -> int:
+    return -1 if generator.random() > 0.5 else 1
+
+
+def _cut_out(image: Image.Image, generator: random.Random) -> Image.Image:
+    side, image = 40 / 3, image.copy()
+    left, top = (int(max(0, generator.uniform(length, 1) - side / 2)) for length in image.size)
+    ImageDraw.Draw(image).rectangle((left, top, left + side, top + side), (125, 123, 114))
+    return image
+
+
+# Dassl's `randaugment` applies two of these. Each is at its default magnitude, a third of the way through its range.
+FIXED_OPERATIONS: tuple[Callable[[Image.Image, random.Random], Image.Image], ...] = (
+    lambda image, _: ImageOps.autocontrast(image),
+    lambda image, _: ImageOps.equalize(image),
+    lambda image, _: ImageOps.invert(image),
+    lambda image, generator: image.rotate(10 * _sign(generator)),
+    lambda image, _: ImageOps.posterize(image, 5),
+    lambda image, _: ImageOps.solarize(image, 86),
+    lambda image, _: ImageOps.solarize(image.point(lambda value: min(value + 36, 255)), 128),
+    lambda image, _: ImageEnhance.Color(image).enhance(0.7),
+    lambda image, _: ImageEnhance.Contrast(image).enhance(0.7),
+    lambda image, _: ImageEnhance.Brightness(image).enhance(0.7),
+    lambda image, _: ImageEnhance.Sharpness(image).enhance(0.7),
+    lambda image, generator: _affine(image, shear=(0.1 * _sign(generator), 0)),
+    lambda image, generator: _affine(image, shear=(0, 0.1 * _sign(generator))),
+    _cut_out,
+    lambda image, generator: _affine(image, shift=(100 / 3 / image.width * _sign(generator), 0)),
+    lambda image, generator: _affine(image, shift=(0, 100 / 3 / image.height * _sign(generator))),
+)

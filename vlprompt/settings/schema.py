@@ -82,7 +82,14 @@ RUNNING: dict[str, Any] = {
 CHOICES: dict[str, tuple[str, ...]] = {
     "DATASET.SUBSAMPLE_CLASSES": ("all", "base", "new"),
     "INPUT.INTERPOLATION": ("", "bicubic", "bilinear", "nearest"),
-    "INPUT.TRANSFORMS": ("random_resized_crop", "center_crop", "random_flip", "randaugment2", "normalize"),
+    "INPUT.TRANSFORMS": (
+        "random_resized_crop",
+        "center_crop",
+        "random_flip",
+        "randaugment",
+        "randaugment2",
+        "normalize",
+    ),
     "OPTIM.NAME": ("sgd", "adam", "adamw"),
     "OPTIM.LR_SCHEDULER": ("cosine", "constant"),
     "OPTIM.WARMUP_TYPE": ("constant", "linear"),

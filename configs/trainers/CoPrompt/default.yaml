@@ -1,5 +1,4 @@
 # CoPrompt (arXiv 2306.01195). The official code's values for base-to-new; their use for few-shot and transfer is ours.
-# The exception is its augmentation, Dassl's randaugment: randaugment2 in its place is ours.
 # bash scripts/coprompt/base2new.sh DATASET SEED TRAINER.COPROMPT.DESCRIPTIONS_FILE FILE
 
 DATALOADER:
@@ -8,7 +7,7 @@ DATALOADER:
     BATCH_SIZE: 4
 
 INPUT:
-  TRANSFORMS: [randaugment2, normalize]
+  TRANSFORMS: [randaugment, normalize]
 
 OPTIM:
   LR: 0.0035
