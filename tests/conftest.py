@@ -125,7 +125,7 @@ def companion(tmp_path_factory):
     """The name of a random ViT of timm, with four narrow layers."""
     folder, sizes = (
         tmp_path_factory.mktemp("companion"),
-        {"patch_size": 56, "embed_dim": 24, "depth": 4, "num_heads": 2},
+        {"patch_size": 56, "embed_dim": 24, "depth": 4, "num_heads": 2, "init_values": 0.5},
     )
     torch.manual_seed(0)
     model = timm.create_model("vit_small_patch14_dinov2", img_size=224, **sizes)

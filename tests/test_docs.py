@@ -28,9 +28,10 @@ PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 
 
 @pytest.fixture
-def small_world(tiny, monkeypatch, plugins):
+def small_world(tiny, companion, monkeypatch, plugins):
     entry, total_steps = catalog.look_up(tiny), Trainer.total_steps
     monkeypatch.setattr(catalog, "_built_in", lambda head, tag: entry)
+    monkeypatch.setattr("vlprompt.tools.fitting.COMPANION", companion)
     for cls in TRAINER_REGISTRY:
         monkeypatch.setattr(cls, "total_steps", lambda self: min(2, total_steps(self)))
     for cls in map(DATASET_REGISTRY.get, ("eurosat", "caltech101", "dtd")):

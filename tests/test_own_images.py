@@ -13,7 +13,6 @@ from PIL import Image
 import vlprompt
 from vlprompt import UserError
 from vlprompt.runs.run import Run
-from vlprompt.tools.fitting import Score
 from vlprompt.train.trainer import Trainer
 
 QUICK = {"OPTIM.MAX_EPOCH": 3, "DEVICE": "cpu"}
@@ -60,34 +59,36 @@ def test_a_real_folder(command, tiny):
         "empty/notes.txt",
     ):
         vlprompt.files.write(Path("my photos", junk), "junk")
-    done = command("fit", "my photos", "-o", "p.safetensors", "--backbone", tiny, "OPTIM.MAX_EPOCH", 3)
+    done = command("fit", "my photos", "-o", "p.safetensors", "--backbone", tiny)
     assert "11 images of 3 classes" in done.out
     assert "raw.CR3" in done.err
-    assert all(name in done.out for name in ("ZeroshotCLIP", "CoOp", "LinearProbe", "95% interval"))
+    assert all(name in done.out for name in ("KernelProbe", "95% interval", "to measure: rare"))
     assert vlprompt.load("p.safetensors").labels == ["café", "chat é", "rare"]
     assert "exists" in command.refused("fit", "my photos", "-o", "p.safetensors")
     assert not list(Path().glob(".p.safetensors*"))
 
 
-def test_fit_picks_on_held_out_images_and_refits_on_all_but_test(tiny, monkeypatch):
+def test_another_trainer_is_tried_on_held_out_images_and_refitted_on_all_but_test(tiny, monkeypatch):
     write_photos("d/Train", count=8)
-    write_photos("d/test", count=2)
+    for number, label in enumerate(("cat", "dog", "sea_horse")):
+        for i in range(2):
+            write_image(Path(f"d/test/{label}/{i}.jpg"), number, 20 + i)
     write_image(Path("d/test/cat/really a dog.jpg"), 1, 50)
     trained, inputs = [], Run._prompts
     monkeypatch.setattr(
         Run, "_prompts", lambda self, epoch: trained.append(self.dataset.train_x) or inputs(self, epoch)
     )
-    result = vlprompt.fit("d", backbone=tiny, settings=QUICK)
-    assert [len(items) for items in trained] == [18, 18, 18, 24]
+    result = vlprompt.fit("d", trainer="linearprobe", backbone=tiny, settings=QUICK)
+    assert [len(items) for items in trained] == [18, 24]
     assert not [item for items in trained for item in items if "/test/" in item.impath]
-    assert (result.trainer, result.measured_on, result.score) == ("LinearProbe", "test", Score(6, 7))
+    assert (result.trainer, result.measured_on, result.score.counts) == (
+        "LinearProbe",
+        "test",
+        [(2, 3), (2, 2), (2, 2)],
+    )
     assert result.mistakes == [(str(Path("d/test/cat/really a dog.jpg").absolute()), "cat", "dog")]
-    assert result.per_class["cat"][0] == Score(2, 3)
+    assert result.per_class["cat"][0].accuracy == pytest.approx(200 / 3)
     assert result.predictor().predict(Image.open("d/test/dog/0.jpg"))[0].answer == "dog"
-
-
-def test_wilsons_interval():
-    assert Score(8, 10).interval == pytest.approx((49.02, 94.33), abs=0.01)
 
 
 def test_clip_reads_the_names_and_users_get_their_labels(fitted, command):

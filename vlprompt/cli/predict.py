@@ -5,7 +5,7 @@ import csv
 import glob
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,6 +27,13 @@ EVIDENCE = 3  # descriptions shown for an answer
     arg("--format", type=str.lower, choices=("table", "csv", "json"), default="table"),
     arg("--top-k", "-k", type=positive, default=5),
     arg("--threshold", type=float, default=0.0, help='answer "unsure" below this probability'),
+    arg(
+        "--reject",
+        type=float,
+        default=0.0,
+        metavar="RATE",
+        help='answer "none of these" to strangers, and to about this share of images that belong',
+    ),
     BACKBONE,
     arg("--templates", help="zero-shot: a template with {}, a named set such as clip7, or a file"),
     arg("--descriptions", metavar="FILE", help="zero-shot: a JSON file of sentences or attributes for each class"),
@@ -36,11 +43,14 @@ EVIDENCE = 3  # descriptions shown for an answer
 )
 def predict(args: argparse.Namespace) -> int:
     """Label images."""
+    from vlprompt.data.image_files import expand
+
     first, status = Path(args.paths[0]).expanduser(), 0
     file, patterns = (first, args.paths[1:]) if _holds_prompts(first) else (None, args.paths)
     if not patterns:
         raise UserError(f"{first} is not an image or a folder of them. After a prompt file, name the images to label.")
     predictor = _predictor(file, args)
+    predictor.least_familiarity(args.reject)  # refused before a heading is printed
     show = _printer(args, predictor.labels)
 
     def report(fault: object) -> None:
@@ -48,8 +58,8 @@ def predict(args: argparse.Namespace) -> int:
         print(f"vlprompt: {fault}", file=sys.stderr)
         status = 2
 
-    images = _expanded(patterns, report)
-    for outcome in predictor.stream(images, args.top_k, args.threshold, explain=EVIDENCE if args.explain else 0):
+    images, explain = expand(patterns, report), EVIDENCE if args.explain else 0
+    for outcome in predictor.stream(images, args.top_k, args.threshold, explain=explain, reject=args.reject):
         if isinstance(outcome, UserError):
             report(outcome)
         else:
@@ -82,7 +92,7 @@ def _predictor(file: Path | None, args: argparse.Namespace) -> "Predictor":
 
     if file and (args.templates or args.descriptions):
         raise UserError("--templates and --descriptions are for zero-shot, with no prompt file.")
-    classes = class_names(args.classes, args.names)
+    classes = class_names(args.classes, args.names, least=2)
     if classes is None and args.descriptions and isinstance(described := read_json(Path(args.descriptions)), dict):
         classes = list(described)
     own = {**template_settings(args.templates), "DESCRIPTIONS_FILE": args.descriptions or ""}
@@ -92,8 +102,10 @@ def _predictor(file: Path | None, args: argparse.Namespace) -> "Predictor":
 
 def _printer(args: argparse.Namespace, labels: Sequence[str]) -> Callable[["Prediction"], None]:
     from vlprompt.reports.text import spreadsheet_safe
+    from vlprompt.tools.predictor import NONE_OF_THESE
 
     writer, width = csv.writer(sys.stdout, lineterminator="\n"), min(30, max(map(len, labels)))
+    width = max(width, len(NONE_OF_THESE)) if args.reject else width
     if args.format == "csv":
         ranks = range(1, min(args.top_k, len(labels)) + 1)
         names = [f"{name}_{rank}" for rank in ranks for name in ("label", "probability")]
@@ -103,7 +115,7 @@ def _printer(args: argparse.Namespace, labels: Sequence[str]) -> Callable[["Pred
         ranked = list(zip(prediction.labels, prediction.probabilities, strict=True))
         evidence = ["; ".join(prediction.evidence)] if args.explain else []
         if args.format == "json":
-            print(json.dumps({key: value for key, value in asdict(prediction).items() if value != []}))
+            print(json.dumps({key: value for key, value in asdict(prediction).items() if value not in ([], None)}))
         elif args.format == "csv":
             cells = [cell for label, probability in ranked for cell in (label, f"{probability:.6f}")]
             writer.writerow(map(spreadsheet_safe, [prediction.path or "", prediction.answer, *cells, *evidence]))
@@ -112,30 +124,3 @@ def _printer(args: argparse.Namespace, labels: Sequence[str]) -> Callable[["Pred
             print(prediction.path, prediction.answer.ljust(width), others, *evidence, sep="  ")
 
     return show
-
-
-def _expanded(patterns: Sequence[str], report: Callable[[str], None]) -> Iterator[Path]:
-    for pattern in patterns:
-        found = False
-        for path in _images_at(Path(pattern).expanduser()):
-            found = True
-            yield path
-        if not found:
-            report(f"There are no images at {pattern}.")
-
-
-def _images_at(pattern: Path) -> Iterator[Path]:
-    from vlprompt.data.listing import is_image
-    from vlprompt.data.own import images_under
-
-    if pattern.exists():
-        yield from images_under(pattern) if pattern.is_dir() else [pattern]
-        return
-    covered = None  # the folder last walked, whose contents `**` matches again
-    for match in sorted(map(Path, glob.glob(str(pattern), recursive=True))):  # noqa: PTH207
-        if covered and match.is_relative_to(covered):
-            continue
-        if match.is_dir():
-            yield from images_under(covered := match)
-        elif is_image(match.name):
-            yield match

@@ -52,11 +52,15 @@ def import_checkpoint(args: argparse.Namespace) -> None:
 def export(args: argparse.Namespace) -> None:
     """Write class weights for stock open_clip (.safetensors), or the whole classifier (.onnx)."""
     from vlprompt import files
+    from vlprompt.interop.checkpoints import locate
     from vlprompt.tools.export import export
+    from vlprompt.tools.outputs import check_output
     from vlprompt.tools.predictor import load
 
-    files.refuse_to_replace(args.output, args.force and args.output.resolve() != Path(args.prompts).resolve())
-    export(load(args.prompts, class_names(args.classes, args.names), device="cpu"), args.output)
+    inputs = [locate(Path(args.prompts).expanduser()), *(args.classes or []), args.names or "", *args.plugin]
+    check_output(args.output, inputs)
+    files.refuse_to_replace(args.output, args.force)
+    export(load(args.prompts, class_names(args.classes, args.names, least=2), device="cpu"), args.output)
     print(f"Wrote {args.output}")
 
 

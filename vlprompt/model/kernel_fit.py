@@ -46,6 +46,7 @@ class KernelFit:
     head: KernelHead
     choice: Choice
     labels: Tensor
+    zero_shot: Tensor
     measured: Tensor
     scores: Tensor  # [N, C]
     variances: Tensor  # [N]
@@ -112,7 +113,7 @@ def fit_kernel(
         ridge.variance_factor() if familiarity else points[:, :0],
     )
     head = KernelHead(*(field.float().contiguous() for field in fields))
-    return KernelFit(head, choice, labels, measured, scores, ridge.left_out_variances().float())
+    return KernelFit(head, choice, labels, zero_shot, measured, scores, ridge.left_out_variances().float())
 
 
 def _standardisation(features: Tensor, blocks: Sequence[Block]) -> tuple[Tensor, Tensor]:

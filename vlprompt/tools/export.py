@@ -10,7 +10,9 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from vlprompt import files
+from vlprompt.data.transforms import Transform
 from vlprompt.errors import UserError
+from vlprompt.tools.outputs import check_output, files_named
 from vlprompt.tools.predictor import Predictor
 
 
@@ -21,19 +23,38 @@ def export(predictor: Predictor, path: Path) -> None:
         raise UserError(f"{path} must end in .safetensors, for class weights, or .onnx.")
     if predictor.model.conditional:
         raise UserError("This method's class features depend on the image, so it cannot be exported. Use `predict`.")
+    check_output(path, files_named(predictor.classifier.cfg))
     clip = predictor.model.clip
     metadata = {
         "labels": json.dumps(predictor.labels),
+        "names": json.dumps(predictor.classes.names),
         "backbone": clip.entry.name,
-        "preprocessing": json.dumps(predictor.classifier.transform.describe()),
+        "preprocessing": json.dumps(_preprocessing(predictor.classifier.transform)),
     }
     files.write(path, writers[path.suffix.lower()](predictor, metadata))
+
+
+def _preprocessing(transform: Transform) -> dict[str, object]:
+    """Every step from a file to the model's input, as docs/own-data.md explains them."""
+    crops = "center_crop" in transform.steps
+    return {
+        "decode": "RGB, turned upright by its EXIF orientation, on white where transparent, with 16 bits scaled to 8",
+        "resize": {"shorter_side": max(transform.size)} if crops else {"height_width": transform.size},
+        "antialias": True,
+        "center_crop": transform.size if crops else None,
+        "divide_by": 255,
+        **transform.describe(),
+        "layout": "float32 [batch, 3, height, width]",
+    }
 
 
 def _class_weights(predictor: Predictor, metadata: dict[str, str]) -> bytes:
     """logits = unit-norm image features @ weight.T + bias. Reading them off the head serves any linear method."""
     if not predictor.model.frozen_images:
-        raise UserError("This method changes the image tower, so class weights alone are not enough. Export .onnx.")
+        raise UserError(
+            "This method does not read the backbone's own image feature alone, so class weights are not enough. "
+            "Export .onnx, or fit with --trainer linearprobe."
+        )
     head, width = predictor.classifier.head, predictor.model.clip.width
     bias = head(torch.zeros(1, width))[0]
     weight = (head(torch.eye(width)) - bias).T.contiguous()
@@ -46,7 +67,8 @@ def _class_weights(predictor: Predictor, metadata: dict[str, str]) -> bytes:
 class _Whole(nn.Module):
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
-        self.method, self.visual = predictor.model, predictor.model.clip.model.visual
+        self.method, self.visual = predictor.model, predictor.model.clip.image.visual
+        self.companion = getattr(getattr(predictor.model, "towers", None), "companion", None)
         self.head = predictor.classifier.head
 
     def forward(self, images: Tensor) -> Tensor:

@@ -1,92 +1,48 @@
-"""Learns from a user's own images: compares methods on held-out images, and trains the best on all of them."""
+"""Learns from a user's own images, and measures the result on images that it did not learn from."""
 
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from scipy.stats import binomtest
-from tabulate import tabulate
+import torch
 from yacs.config import CfgNode
 
 from vlprompt import files
-from vlprompt.data.base import Splits
+from vlprompt.data.base import Datum, Splits
+from vlprompt.data.decoding import check_readable
 from vlprompt.data.own import hold_out
 from vlprompt.datasets.own_images import OwnImages
 from vlprompt.errors import UserError, some
 from vlprompt.evaluate.classifier import MethodClassifier, zero_shot
-from vlprompt.evaluate.scoring import ImageSet, predict
+from vlprompt.evaluate.scoring import ImageSet, classify, predict
 from vlprompt.registry import TRAINER_REGISTRY
 from vlprompt.runs.run import Run
 from vlprompt.settings import recipes
-from vlprompt.settings.resolution import OWN_IMAGES, resolve
+from vlprompt.settings.resolution import OWN_IMAGES
 from vlprompt.storage.folder import RunFolder
 from vlprompt.storage.log import Log
 from vlprompt.storage.prompt_file import PromptFile
-from vlprompt.tools.predictor import Predictor, predictor_for
+from vlprompt.tools.copies import copy_groups
+from vlprompt.tools.fitting_page import page
+from vlprompt.tools.fitting_results import Fit, Mistake
+from vlprompt.tools.outputs import check_output, files_named
+from vlprompt.trainers.kernel_probe import KernelProbe
 
-CANDIDATES = ("ZeroshotCLIP", "CoOp", "LinearProbe")  # a tie goes to the first, which carry over to new classes
-HELD_OUT = 0.25
-
-
-@dataclass
-class Score:
-    correct: int
-    total: int
-
-    @property
-    def accuracy(self) -> float:
-        return 100 * self.correct / self.total
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        """Wilson's, at 95%."""
-        low, high = binomtest(self.correct, self.total).proportion_ci(method="wilson")
-        return 100 * low, 100 * high
-
-    def __str__(self) -> str:
-        low, high = self.interval
-        return f"{self.accuracy:.1f}% ({self.correct}/{self.total}; 95% interval {low:.1f} to {high:.1f})"
+BACKBONE = "ViT-B-16-SigLIP2"
+COMPANION = "timm:vit_small_patch14_dinov2.lvd142m"
+HELD_OUT = 0.25  # of each class, for methods with no leave-one-out
 
 
-@dataclass
-class Fit:
-    """
-    candidates: each method's score on the held-out images, trained without them.
-    measured_on: `test` if the source has test images, and `held-out` if not. The fields after it are of those.
-    per_class: by label, the chosen method's score and zero-shot's.
-    mistakes: path, label, and what was said.
-    """
+class _Measured(NamedTuple):
+    """Images, with the labels that a method and zero-shot gave them."""
 
-    trainer: str
-    candidates: dict[str, Score]
-    measured_on: str
-    score: Score
-    zero_shot: Score
-    per_class: dict[str, tuple[Score, Score]]
-    mistakes: list[tuple[str, str, str]]
-    prompts: PromptFile
-
-    def predictor(self) -> Predictor:
-        return predictor_for(self.prompts)
-
-    def __str__(self) -> str:
-        lines = ["On held-out images:", tabulate([(k, str(v)) for k, v in self.candidates.items()], tablefmt="plain")]
-        lines += ["", f"{self.trainer} on {self.measured_on} images: {self.score}", f"Zero-shot: {self.zero_shot}"]
-        if self.measured_on != "test":
-            lines.append(
-                "These images also made the choices, so the figure may be a little high. A test folder avoids that."
-            )
-        rows = [
-            (label, str(own.total), *(f"{s.accuracy:.1f}" if s.total else "-" for s in (own, plain)))
-            for label, (own, plain) in self.per_class.items()
-        ]
-        lines += ["", tabulate(rows, ["class", "images", self.trainer, "zero-shot"], disable_numparse=True)]
-        if self.mistakes:
-            lines += ["", tabulate(self.mistakes, ["misclassified", "label", "said"], disable_numparse=True)]
-        return "\n".join(lines)
+    on: str
+    items: Sequence[Datum]
+    said: Sequence[int]
+    zero_shot: Sequence[int]
 
 
 class _Fold(OwnImages):
@@ -114,85 +70,165 @@ def fit(
     trainer: str | None = None,
     backbone: str = "",
     names: Mapping[str, str] | None = None,
+    report: str | os.PathLike[str] | None = None,
     seed: int = 1,
     settings: Mapping[str, Any] | None = None,
     say: Callable[[str], None] = lambda line: None,
 ) -> Fit:
     """
-    Learns from a folder a class or a CSV file, and saves the result at `output`.
+    Learns from a folder a class or a table of labels, and saves the result at `output`.
 
-    trainer: one method; by default the best of zero-shot, CoOp and a linear probe.
-    names: readable names for CLIP, by label.
+    trainer: KernelProbe by default, over SigLIP 2 and DINOv2 unless a backbone is named.
+    names: readable names for the text tower, by label.
+    report: where to write a page of the results.
     settings: changes, by their keys in docs/configuration.md.
     """
     given = {"DATASET.NAME": OWN_IMAGES, "DATASET.SOURCE": str(Path(source).expanduser().absolute()), "SEED": seed}
-    given |= {**({"MODEL.BACKBONE.NAME": backbone} if backbone else {}), **(settings or {})}
-    path = None if output is None else Path(output).expanduser()
-    if path and path.is_dir():
-        raise UserError(f"{path} is a folder. Name a file, such as prompts.safetensors.")
-    contenders = [TRAINER_REGISTRY.get(name).__name__ for name in ([trainer] if trainer else CANDIDATES)]
-    job = _Job(given, names or {}, path and path.with_name(f".{path.name}.fit"), say)
-    train, val, test = job.splits
-    kept, held = (train, val) if val else hold_out(train, HELD_OUT, seed)
-    if not held:
-        raise UserError(f"Every class of {source} has one image, so none can be held out. Add a second to one.")
-
-    trials = {name: job.train(name, Splits(kept, held, [])) for name in contenders}
-    said = {name: _predictions(run, "val") for name, (run, _) in trials.items()}
-    candidates = {name: _score([item.label for item in held], guesses) for name, guesses in said.items()}
-    best = max(candidates, key=lambda name: candidates[name].correct)
-    final, prompts = job.train(best, Splits([*kept, *held], held, test), trials[best][0].trainer.tuned())
-    if path:
-        prompts.save(path)
-        shutil.rmtree(job.work or "", ignore_errors=True)
-
-    images = ImageSet(final.dataset, "test" if test else "val")
-    labels, truth = final.dataset.given_names, images.labels
-    own = _predictions(final, "test") if test else said[best]
-    plain = predict(zero_shot(final.cfg, final.dataset.classes, photos=True), images, final.world)
-    said_of = zip(images.items, own, strict=True)
-    mistakes = [(item.impath, labels[item.label], labels[guess]) for item, guess in said_of if guess != item.label]
-    scores = _score(truth, own), _score(truth, plain), _per_class(labels, truth, own, plain)
-    return Fit(best, candidates, "test" if test else "held-out", *scores, mistakes, prompts)
+    if backbone:
+        given["MODEL.BACKBONE.NAME"] = backbone
+    path, page_path = (None if name is None else Path(name).expanduser() for name in (output, report))
+    job = _Job(TRAINER_REGISTRY.get(trainer or "KernelProbe"), given | dict(settings or {}), names or {}, say)
+    job.check_outputs([place for place in (path, page_path) if place])
+    job.find_copies()
+    work = path and path.with_name(f".{path.name}.fit")
+    result = job.with_leave_one_out() if issubclass(job.trainer, KernelProbe) else job.with_held_out_images(work)
+    if path and work:
+        result.prompts.save(path)
+        shutil.rmtree(work, ignore_errors=True)
+    if page_path:
+        files.write(page_path, page(result))
+    return result
 
 
 class _Job:
-    """Trains on subsets of one source. `work` holds checkpoints, so that a fit that is cut short resumes."""
+    """One source's images, and trainings on parts of them."""
 
-    def __init__(self, given: dict[str, Any], names: Mapping[str, str], work: Path | None, say: Callable[[str], None]):
-        self.given, self.names, self.work, self.say = given, names, work, say
-        whole = _Fold(resolve([({**given, "TRAINER.NAME": CANDIDATES[0]}, "")]), None, names)
-        splits = whole.train_x, whole.val, whole.test
-        self.splits = Splits(*([i._replace(classname=whole.given_names[i.label]) for i in items] for items in splits))
-        if work:
-            work.mkdir(parents=True, exist_ok=True)  # a place that cannot be written to is found now, not at the end
-        say(f"{sum(map(len, self.splits)):,} images of {whole.num_classes:,} classes")
-
-    def train(self, name: str, splits: Splits, tuned: Mapping[str, Any] | None = None) -> tuple[Run, PromptFile]:
-        recipe = recipes.find(name, "fit" if "fit" in recipes.names(name) else "", "fewshot", "")
-        cfg = recipes.from_files(
-            None, recipe, {**self.given, "TRAINER.NAME": name, "DATASET.NUM_SHOTS": -1, **(tuned or {})}
+    def __init__(self, trainer: Any, given: dict[str, Any], names: Mapping[str, str], say: Callable[[str], None]):
+        self.trainer, self.given, self.names, self.say = trainer, given, names, say
+        if issubclass(trainer, KernelProbe):
+            defaults: dict[str, Any] = {f"{trainer.section()}.FAMILIARITY": True}
+            if "MODEL.BACKBONE.NAME" not in given:
+                defaults |= {"MODEL.BACKBONE.NAME": BACKBONE, f"{trainer.section()}.COMPANION": COMPANION}
+            self.given = defaults | given
+        self.cfg = self._settings({})
+        whole = _Fold(self.cfg, None, names)
+        self.labels = whole.given_names
+        self.train, self.val, self.test = (
+            [item._replace(classname=self.labels[item.label]) for item in items]
+            for items in (whole.train_x, whole.val, whole.test)
         )
-        run = Run(cfg, dataset=_Fold(cfg, splits, self.names))
+        self.items = [*self.train, *self.val, *self.test]
+        say(f"{len(self.items):,} images of {len(self.labels):,} classes")
+
+    def check_outputs(self, outputs: Sequence[Path]) -> None:
+        if len({path.resolve() for path in outputs}) < len(outputs):
+            raise UserError("The report and the prompt file need different names.")
+        source = Path(self.cfg.DATASET.SOURCE)
+        inputs: list[str | Path] = [source, *files_named(self.cfg), *(item.impath for item in self.items)]
+        for path in outputs:
+            if path.resolve().is_relative_to(source.resolve()) and path.suffix not in (".safetensors", ".html"):
+                inputs.append(path)  # the folder's own tables
+            check_output(path, inputs)
+            files.write(probe := path.with_name(f".{path.name}.probe"), b"")  # fails now, and not after the work
+            probe.unlink()
+
+    def find_copies(self) -> None:
+        try:
+            self.group = dict(zip((item.impath for item in self.items), copy_groups(self.items), strict=True))
+        except UserError:
+            check_readable(item.impath for item in self.items)
+            raise
+
+    def with_leave_one_out(self) -> Fit:
+        train = [*self.train, *self.val]
+        test, uncounted = self._apart(self.test, train)
+        run = self._run(Splits(train, [], test), {})
+        assert isinstance(run.trainer, KernelProbe)
+        run.trainer.groups = torch.tensor([self.group[item.impath] for item in train])
+        prompts, left_out = self._train(run, None), run.trainer.left_out
+        said, plain = left_out.scores.argmax(-1).tolist(), left_out.zero_shot.argmax(-1).tolist()
+        ranked = [i for i in left_out.margins.argsort(stable=True).tolist() if left_out.measured[i]]
+        suspects = self._mistakes([train[i] for i in ranked], [said[i] for i in ranked])
+        if test:
+            scored = classify(_classifier(run), ImageSet(run.dataset), run.world, keep=True)
+            plain = run.trainer.model.zero_shot(scored["image_features"].to(run.world.device)).argmax(-1).tolist()
+            measured = _Measured("test", test, scored["predictions"].tolist(), plain)
+        else:
+            distinct = set(self._apart(train, [])[0])
+            rows = [i for i in ranked if train[i] in distinct]
+            measured = _Measured("left-out", *([column[i] for i in rows] for column in (train, said, plain)))
+        return self._result(measured, suspects, uncounted, prompts)
+
+    def with_held_out_images(self, work: Path | None) -> Fit:
+        """`work` holds checkpoints, so that a fit that is cut short resumes."""
+        everything = [*self.train, *self.val]
+        (held, repeated), (test, uncounted) = self._apart(self.val, self.train), self._apart(self.test, everything)
+        held = held or hold_out(self._apart(everything, [])[0], HELD_OUT, self.cfg.SEED)[1]
+        if not held:
+            raise UserError(f"{self.trainer.__name__} needs a second image of some class to hold out. Drop --trainer.")
+        held_groups = {self.group[item.impath] for item in held}
+        trial = self._run(Splits([i for i in everything if self.group[i.impath] not in held_groups], held, []), {})
+        self._train(trial, work)
+        measured = None if test else _measure(trial, "held-out", "val")
+        final = self._run(Splits(everything, held, test), trial.trainer.tuned())
+        prompts = self._train(final, work)
+        return self._result(measured or _measure(final, "test", "test"), [], [*repeated, *uncounted], prompts)
+
+    def _apart(self, items: Sequence[Datum], trained: Iterable[Datum]) -> tuple[list[Datum], list[str]]:
+        """One of each image among `items` that copies none of `trained`, and the paths of those that do."""
+        known = {self.group[item.impath] for item in trained}
+        distinct: dict[tuple[int, int], Datum] = {}
+        for item in items:
+            if self.group[item.impath] not in known:
+                distinct.setdefault((self.group[item.impath], item.label), item)
+        return list(distinct.values()), [item.impath for item in items if self.group[item.impath] in known]
+
+    def _settings(self, tuned: Mapping[str, Any]) -> CfgNode:
+        name = self.trainer.__name__
+        recipe = recipes.find(name, "fit" if "fit" in recipes.names(name) else "", "fewshot", "")
+        return recipes.from_files(None, recipe, {**self.given, "TRAINER.NAME": name, "DATASET.NUM_SHOTS": -1, **tuned})
+
+    def _run(self, splits: Splits, tuned: Mapping[str, Any]) -> Run:
+        cfg = self._settings(tuned)
+        return Run(cfg, dataset=_Fold(cfg, splits, self.names))
+
+    def _train(self, run: Run, work: Path | None) -> PromptFile:
         if run.trainer.learns:
-            self.say(f"Training {name} on {len(splits.train):,} images")
-        folder = RunFolder(self.work / files.digest(run.identity.record())) if self.work else None
-        return run, run.fit(folder, Log(None, silent=True))[1]
+            self.say(f"Training {self.trainer.__name__} on {len(run.dataset.train_x):,} images")
+        folder = RunFolder(work / files.digest(run.identity.record())) if work else None
+        return run.fit(folder, Log(None, silent=True))[1]
+
+    def _mistakes(self, items: Sequence[Datum], said: Sequence[int]) -> list[Mistake]:
+        pairs = zip(items, said, strict=True)
+        return [Mistake(item.impath, item.classname, self.labels[i]) for item, i in pairs if i != item.label]
+
+    def _result(self, measured: _Measured, suspects: list[Mistake], uncounted: list[str], prompts: PromptFile) -> Fit:
+        confusions = [
+            Counter((item.classname, self.labels[i]) for item, i in zip(measured.items, said, strict=True))
+            for said in (measured.said, measured.zero_shot)
+        ]
+        counts, sets = Counter(item.classname for item in (*self.train, *self.val)), defaultdict(list)
+        for path, group in self.group.items():
+            sets[group].append(path)
+        return Fit(
+            trainer=self.trainer.__name__,
+            measured_on=measured.on,
+            images={label: counts[label] for label in self.labels},
+            confusion=confusions[0],
+            zero_shot_confusion=confusions[1],
+            mistakes=self._mistakes(measured.items, measured.said),
+            suspects=suspects,
+            copies=[paths for paths in sets.values() if len(paths) > 1],
+            uncounted=uncounted,
+            prompts=prompts,
+        )
 
 
-def _predictions(run: Run, split: str) -> list[int]:
-    classifier = MethodClassifier(run.cfg, run.model, run.dataset.classes, photos=True)
-    return predict(classifier, ImageSet(run.dataset, split), run.world)
+def _classifier(run: Run) -> MethodClassifier:
+    return MethodClassifier(run.cfg, run.model, run.dataset.classes, photos=True)
 
 
-def _score(truth: Sequence[int], said: Sequence[int]) -> Score:
-    return Score(sum(a == b for a, b in zip(truth, said, strict=True)), len(truth))
-
-
-def _per_class(labels: list[str], truth: list[int], own: list[int], plain: list[int]) -> dict[str, tuple[Score, Score]]:
-    scores = {label: (Score(0, 0), Score(0, 0)) for label in labels}
-    for label, *guesses in zip(truth, own, plain, strict=True):
-        for score, guess in zip(scores[labels[label]], guesses, strict=True):
-            score.total += 1
-            score.correct += guess == label
-    return scores
+def _measure(run: Run, on: str, split: str) -> _Measured:
+    images = ImageSet(run.dataset, split)
+    classifiers = _classifier(run), zero_shot(run.cfg, run.dataset.classes, photos=True)
+    return _Measured(on, images.items, *(predict(classifier, images, run.world) for classifier in classifiers))

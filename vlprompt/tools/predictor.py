@@ -8,13 +8,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 from yacs.config import CfgNode
 
 from vlprompt.classes import Classes, check_class_count
-from vlprompt.data.decoding import opened
 from vlprompt.data.sentences import class_sentences, read_descriptions
 from vlprompt.errors import UserError
 from vlprompt.evaluate.classifier import MethodClassifier
@@ -23,17 +23,19 @@ from vlprompt.model.method import Method
 from vlprompt.settings.build import build_method
 from vlprompt.settings.resolution import resolve
 from vlprompt.storage.prompt_file import PromptFile
+from vlprompt.tools.pictures import Picture, as_image, is_one, path_of
 
-Picture = str | os.PathLike[str] | Image.Image
 BATCH = 32
+UNSURE, NONE_OF_THESE = "unsure", "none of these"
 
 
 @dataclass(frozen=True)
 class Prediction:
     """
-    labels, probabilities: best first.
-    answer: the best label, or "unsure" if its probability is below the threshold.
+    labels, names, probabilities: best first. A name is what the text tower reads for the label.
+    answer: the best label; "none of these" if the image is turned away; "unsure" below the threshold.
     evidence: if asked for, the best label's descriptions that the image is nearest to.
+    familiarity: low for an image that is like no class, if the prompt file can tell.
     """
 
     path: str | None
@@ -41,56 +43,81 @@ class Prediction:
     probabilities: list[float]
     answer: str
     evidence: list[str] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+    familiarity: float | None = None
 
 
 class Predictor:
     def __init__(self, classifier: MethodClassifier, classes: Classes, labels: Sequence[str]) -> None:
-        self.classifier, self.model, self.classes, self.labels = classifier, classifier.method, classes, list(labels)
+        self.classifier, self.classes, self.labels = classifier, classes, list(labels)
+        self.model: Any = classifier.method
         self._described = cache(self._description_features)
+        same_classes = sorted(classes.names) == sorted(self.model.classes.names)
+        self._familiarities = getattr(self.model, "familiarities", torch.empty(0)).tolist() if same_classes else []
 
-    def predict(self, images: Picture | Iterable[Picture], top_k: int = 5, threshold: float = 0.0) -> list[Prediction]:
-        """A prediction for each path or PIL image. An unreadable one raises UserError."""
+    def predict(
+        self, images: Picture | Iterable[Picture], top_k: int = 5, threshold: float = 0.0, *, reject: float = 0.0
+    ) -> list[Prediction]:
+        """
+        A prediction for each path, PIL image, bytes, open file or RGB array. An unreadable one raises UserError.
+
+        reject: turns away images that are like no class, at the cost of about this share of those that do belong.
+        """
         predictions = []
-        single = isinstance(images, str | os.PathLike | Image.Image)
-        for outcome in self.stream([images] if single else images, top_k, threshold):  # type: ignore[list-item,arg-type]
+        for outcome in self.stream(images, top_k, threshold, reject=reject):
             if isinstance(outcome, UserError):
                 raise outcome
             predictions.append(outcome)
         return predictions
 
     def stream(
-        self, images: Iterable[Picture], top_k: int = 5, threshold: float = 0.0, *, explain: int = 0
+        self, images: Any, top_k: int = 5, threshold: float = 0.0, *, explain: int = 0, reject: float = 0.0
     ) -> Iterator[Prediction | UserError]:
-        """In order, a batch at a time, with an error in the place of each unreadable image."""
+        """As `predict`, but a batch at a time, with an error in the place of each unreadable image."""
         if top_k < 1 or not 0 <= threshold <= 1:
             raise UserError("The number of labels must be at least 1, and the threshold from 0 to 1.")
-        decoded = map(self._decode, images)
+        least_familiarity = self.least_familiarity(reject)
+        decoded = map(self._decode, [images] if is_one(images) else images)
         while batch := list(islice(decoded, BATCH)):
             rows = iter(self._classify([pixels for _, pixels in batch if isinstance(pixels, Tensor)]))
             for path, pixels in batch:
                 if isinstance(pixels, UserError):
                     yield pixels
                     continue
-                features, probabilities = next(rows)
+                features, probabilities, familiarity = next(rows)
                 best, order = (part.tolist() for part in probabilities.topk(min(top_k, len(self.labels))))
-                labels = [self.labels[i] for i in order]
+                labels, names = ([column[i] for i in order] for column in (self.labels, self.classes.names))
+                answer = labels[0] if best[0] >= threshold else UNSURE
+                if familiarity is not None and familiarity < least_familiarity:
+                    answer = NONE_OF_THESE
                 evidence = self._evidence(order[0], features, explain) if explain else []
-                yield Prediction(path, labels, best, labels[0] if best[0] >= threshold else "unsure", evidence)
+                yield Prediction(path, labels, best, answer, evidence, names, familiarity)
 
-    def _decode(self, image: Picture) -> tuple[str | None, Tensor | UserError]:
-        if isinstance(image, Image.Image):
-            return None, self.classifier.prepare(image)
+    def least_familiarity(self, reject: float) -> float:
+        """The value below which that share of the training images fell, each left out in turn."""
+        if not 0 <= reject < 1:
+            raise UserError(f"The rate of rejection is a share from 0 to below 1, such as 0.05, not {reject}.")
+        if reject and not self._familiarities:
+            raise UserError(
+                "Turning images away needs a file from `fit`'s default method, fitted with two different images of "
+                "some class at least, and the classes that it was fitted to."
+            )
+        return float(np.quantile(self._familiarities, reject, method="weibull")) if reject else -np.inf
+
+    def _decode(self, picture: Picture) -> tuple[str | None, Tensor | UserError]:
         try:
-            with opened(str(image)) as stored:
-                return str(image), self.classifier.prepare(stored)
+            with as_image(picture) as image:
+                return path_of(picture), self.classifier.prepare(image)
         except UserError as error:
-            return str(image), error
+            return path_of(picture), error
 
-    def _classify(self, pixels: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    def _classify(self, pixels: list[Tensor]) -> list[tuple[Tensor, Tensor, float | None]]:
+        """Each image's features, probabilities and familiarity."""
         if not pixels:
             return []
         logits, features = self.classifier.score(pixels)
-        return list(zip(features, logits.softmax(-1).cpu(), strict=True))
+        familiarity = self.model.familiarity(features).tolist() if self._familiarities else [None] * len(pixels)
+        return list(zip(features, logits.softmax(-1).cpu(), familiarity, strict=True))
 
     @cached_property
     def _descriptions(self) -> tuple[list[list[str]], list[list[str]]]:
