@@ -13,6 +13,7 @@ import torch
 from bs4 import BeautifulSoup
 from helpers import assert_near, write_image, write_photos
 from PIL import Image, ImageOps
+from safetensors.torch import load_file, save_file
 
 import vlprompt
 from vlprompt import UserError
@@ -136,7 +137,7 @@ def test_adding_images_or_a_class_computes_only_their_features(fitted, monkeypat
     monkeypatch.setattr(ImageTower, "with_middle", lambda self, x, at: seen.extend(x) or with_middle(self, x, at))
     write_image(Path("photos/cat/new.jpg"), 0, 771), write_image(Path("photos/ant/0.jpg"), 7, 771)
     assert vlprompt.fit(shutil.move("photos", "moved")).images == {"ant": 1, "cat": 7, "dog": 6, "sea_horse": 6}
-    assert len(seen) == 2
+    assert len(seen) == 2 + 1  # and the image of noise that keys the cache
 
 
 def test_strangers_are_turned_away_at_the_chosen_rate(command):
@@ -236,3 +237,22 @@ def test_fit_starts_from_the_prompts_that_run_starts_from(command, tiny, teacher
     result = vlprompt.fit(write_photos("photos", count=2), trainer="rpp", backbone=tiny, settings=start | still)
     for name, tensor in command.prompts().items():
         assert_near(result.prompts.tensors[name], tensor)
+
+
+def test_predict_and_export_refuse_edited_code_unless_it_is_accepted(command, teacher, monkeypatch):
+    shutil.copytree(teacher.removeprefix("local-dir:"), "clip")
+    vlprompt.fit(write_photos("photos"), "p.safetensors", trainer="linearprobe", backbone="local-dir:clip")
+    Path("clip").rename("moved")
+    monkeypatch.setattr(vlprompt.TRAINER_REGISTRY.get("linearprobe").code, "digest", "edited")
+    for words in (["predict", "p.safetensors", "photos/cat"], ["export", "p.safetensors", "-o", "w.safetensors"]):
+        assert "--accept" in command.refused(*words, "--backbone", "local-dir:moved")
+        command(*words, "--backbone", "local-dir:moved", "--accept")
+
+
+def test_a_file_knows_its_images_and_its_companions_weights(command, companion, monkeypatch):
+    weights = shutil.copytree(companion.removeprefix("timm:"), Path("dino")) / "model.safetensors"
+    monkeypatch.setattr(fitting, "COMPANION", f"timm:{weights.parent.resolve()}")
+    assert len(vlprompt.fit(write_photos("photos"), "p.safetensors").prompts.image_hashes) == 18
+    assert "KernelProbe" in command("inspect", "p.safetensors").out
+    save_file({name: 2 * tensor for name, tensor in load_file(weights).items()}, weights)
+    assert "other weights" in command.refused("predict", "p.safetensors", "photos/cat")

@@ -71,7 +71,7 @@ def test_every_seed_and_count_of_shots_shares_one_pass_over_the_test_images(comm
     )
     options = ["TEST.ZERO_SHOT", False, "TRAINER.KERNELPROBE.COMPANION", companion]
     command.run("KernelProbe", "--shots", "2,6", "--seed", "1,2", *options)
-    assert len(seen) <= 30 + 2 * (12 + 36)
+    assert len(seen) <= 30 + 2 * (12 + 36) + 4  # each run also passes one image of noise
     for path in command.output.glob("**/results.json"):
         results = json.loads(path.read_text())
         assert results["metrics"]["accuracy"] == results["history"]["left_out_accuracy"][0] == 100
@@ -104,3 +104,13 @@ def test_another_dataset_is_scored_by_the_head_only_if_all_its_classes_were_trai
     assert "other" in metrics
     for names, labels in [(("river", "forest"), [5, 1]), (("river", "pine"), [-1, -1])]:
         assert Head(model, Classes(names, dataset="another")).features[:, -1].tolist() == labels
+
+
+def test_cached_features_do_not_outlive_the_code_that_made_them(clip, monkeypatch):
+    def key():
+        return LayeredFeatures(clip).cached(clip.transform(photos=True), 0).key
+
+    before, with_middle = key(), ImageTower.with_middle
+    assert key() == before
+    monkeypatch.setattr(ImageTower, "with_middle", lambda self, x, at: with_middle(self, x, [i - 1 for i in at]))
+    assert key() != before

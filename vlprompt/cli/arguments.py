@@ -55,6 +55,7 @@ ROOT = arg("--root", default=os.environ.get("DATA") or "./data", help="folder of
 OUTPUT = arg("--output", default=os.environ.get("OUTPUT") or "./output", help="default: $OUTPUT or ./output")
 PLUGIN = arg("--plugin", action="append", default=[], metavar="FILE", help="a file or module that registers classes")
 PAIRS = arg("pairs", nargs="*", default=[], metavar="KEY VALUE", help="settings: see docs/configuration.md")
+ACCEPT = flag("--accept", "take a change of code for harmless, and keep what was trained before it")
 BACKBONE = arg("--backbone", default="", help="ViT-B/16 by default; any open_clip NAME:TAG, NAME:FILE or hf-hub:ID")
 DEVICE = arg("--device", default="", help="default: a GPU if there is one")
 FILE = arg("-o", "--output", type=Path, required=True, metavar="FILE")

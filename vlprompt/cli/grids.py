@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from vlprompt.cli.arguments import (
+    ACCEPT,
     BACKBONE,
     OUTPUT,
     PAIRS,
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from vlprompt.runs.grid import Request
     from vlprompt.storage.folder import Policy
 
-ACCEPT = flag("--accept", "take a change of code for harmless, and keep what was trained before it")
 POLICIES = (
     ACCEPT,
     flag("--force", "do again the runs that are out of date; their files are set aside"),

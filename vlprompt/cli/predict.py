@@ -10,7 +10,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vlprompt.cli.arguments import BACKBONE, CLASSES, DEVICE, NAMES, PLUGIN, arg, class_names, command, flag, positive
+from vlprompt.cli.arguments import (
+    ACCEPT,
+    BACKBONE,
+    CLASSES,
+    DEVICE,
+    NAMES,
+    PLUGIN,
+    arg,
+    class_names,
+    command,
+    flag,
+    positive,
+)
 from vlprompt.errors import UserError
 
 if TYPE_CHECKING:
@@ -38,6 +50,7 @@ EVIDENCE = 3  # descriptions shown for an answer
     arg("--templates", help="zero-shot: a template with {}, a named set such as clip7, or a file"),
     arg("--descriptions", metavar="FILE", help="zero-shot: a JSON file of sentences or attributes for each class"),
     flag("--explain", "show the descriptions that support each answer"),
+    ACCEPT,
     DEVICE,
     PLUGIN,
 )
@@ -97,7 +110,7 @@ def _predictor(file: Path | None, args: argparse.Namespace) -> "Predictor":
         classes = list(described)
     own = {**template_settings(args.templates), "DESCRIPTIONS_FILE": args.descriptions or ""}
     settings = {} if file else {"TRAINER.ZEROSHOTCLIP": own}
-    return load(file, classes, backbone=args.backbone, device=args.device, settings=settings)
+    return load(file, classes, backbone=args.backbone, device=args.device, settings=settings, accept=args.accept)
 
 
 def _printer(args: argparse.Namespace, labels: Sequence[str]) -> Callable[["Prediction"], None]:

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from vlprompt.cli.arguments import (
+    ACCEPT,
     BACKBONE,
     CLASSES,
     FILE,
@@ -48,7 +49,17 @@ def import_checkpoint(args: argparse.Namespace) -> None:
     print(f"Wrote {args.output}: {prompts.method} on {prompts.backbone}, {len(prompts.labels):,} classes")
 
 
-@command("export", arg("prompts", help="a prompt file, or a run's folder"), FILE, CLASSES, NAMES, FORCE, PLUGIN)
+@command(
+    "export",
+    arg("prompts", help="a prompt file, or a run's folder"),
+    FILE,
+    CLASSES,
+    NAMES,
+    arg("--backbone", default="", help="where local weights have moved to"),
+    ACCEPT,
+    FORCE,
+    PLUGIN,
+)
 def export(args: argparse.Namespace) -> None:
     """Write class weights for stock open_clip (.safetensors), or the whole classifier (.onnx)."""
     from vlprompt import files
@@ -60,7 +71,8 @@ def export(args: argparse.Namespace) -> None:
     inputs = [locate(Path(args.prompts).expanduser()), *(args.classes or []), args.names or "", *args.plugin]
     check_output(args.output, inputs)
     files.refuse_to_replace(args.output, args.force)
-    export(load(args.prompts, class_names(args.classes, args.names, least=2), device="cpu"), args.output)
+    classes = class_names(args.classes, args.names, least=2)
+    export(load(args.prompts, classes, backbone=args.backbone, device="cpu", accept=args.accept), args.output)
     print(f"Wrote {args.output}")
 
 
@@ -91,7 +103,7 @@ def inspect(args: argparse.Namespace) -> None:
     print(tabulate(facts.items(), tablefmt="plain", disable_numparse=True))
     if "[1]" not in prompts.layout:
         return
-    _, model = method_of(prompts, device="cpu")
+    _, model = method_of(prompts, device="cpu", accept=True)
     own = model.text_prompts()
     vectors = own.input if own else model.get_parameter("ctx") if "ctx" in prompts.tensors else torch.empty(0, 0)
     print("\nNearest words, by Euclidean distance:")

@@ -1,6 +1,6 @@
 """Frozen image features from several layers of a backbone and, beside it, of a companion with no text tower."""
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import timm
@@ -13,6 +13,7 @@ from vlprompt import contents, files
 from vlprompt.data.transforms import Transform
 from vlprompt.errors import UserError, one_line
 from vlprompt.model.backbone import Backbone
+from vlprompt.model.behaviour import measure, noise
 from vlprompt.model.catalog import TIMM, look_up
 from vlprompt.model.features import Features
 from vlprompt.model.kernel import Block
@@ -32,9 +33,9 @@ class LayeredFeatures:
         depth, width = clip.image.patch_shape
         self.clip, self.layers = clip, _middle_layers(depth)
         self.blocks = [Block(clip.width, True), *(Block(width, False) for _ in self.layers)]
-        self.companion, self.key = None, files.digest("layered", self.layers)
+        self.companion, self.companion_weights = None, ""
         if companion:
-            weights = contents.digest(look_up(companion).weights())
+            self.companion_weights = weights = contents.digest(look_up(companion).weights())
             self.companion = model = _load_companion(companion, weights, clip.transform(photos=False).size, clip.device)
             self.companion_layers = _middle_layers(len(model.blocks))
             self.blocks += [
@@ -46,7 +47,6 @@ class LayeredFeatures:
                 for given in (clip.preprocessing, model.pretrained_cfg)
             )
             self.gain, self.shift = std / new_std, (mean - new_mean) / new_std
-            self.key = files.digest(self.key, weights, self.companion_layers, timm.__version__)
 
     def __call__(self, images: Tensor) -> Tensor:
         """[B, the blocks' widths in all] from images in the backbone's normalisation."""
@@ -59,7 +59,14 @@ class LayeredFeatures:
         return torch.cat(parts, dim=-1)
 
     def cached(self, transform: Transform, workers: int) -> Features:
-        return Features(self.clip, transform, workers, self, self.key)
+        return Features(self.clip, transform, workers, self, self._key)
+
+    @cached_property
+    def _key(self) -> str:
+        """Knows the code by what it makes of one image: an edit that changes features changes it, and no other does."""
+        image = noise(1, 3, *self.clip.transform(photos=False).size).to(self.clip.device)
+        norm, *projections = measure(lambda: [self(image).cpu()])[0]
+        return files.digest(self.companion_weights, f"{norm:.2e}", [f"{x / norm:.3f}" for x in projections])
 
 
 @lru_cache(maxsize=1)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
@@ -142,6 +142,7 @@ def load(
     backbone: str = "",
     device: str = "",
     settings: Mapping[str, Any] | None = None,
+    accept: bool = False,
 ) -> Predictor:
     """
     A predictor from a prompt file or a run's folder; with no `file`, zero-shot CLIP.
@@ -149,22 +150,29 @@ def load(
     classnames: other classes than the file's. A mapping gives each label the name that CLIP should read.
     backbone: for zero-shot, or where a prompt file's local weights have moved.
     settings: changes, by their keys in docs/configuration.md.
+    accept: use the file although its method's code has been edited since.
     """
     prompts = None if file is None else read_standalone(Path(file))
-    return predictor_for(prompts, classnames, backbone=backbone, device=device, settings=settings)
+    return predictor_for(prompts, classnames, backbone=backbone, device=device, settings=settings, accept=accept)
 
 
 def method_of(
-    prompts: PromptFile | None, *, backbone: str = "", device: str = "", settings: Mapping[str, Any] | None = None
+    prompts: PromptFile | None,
+    *,
+    backbone: str = "",
+    device: str = "",
+    settings: Mapping[str, Any] | None = None,
+    accept: bool = False,
 ) -> tuple[CfgNode, Method]:
     """The settings and the model of a prompt file, or of zero-shot CLIP."""
     stored = prompts.usable_settings() if prompts else {"TRAINER.NAME": "ZeroshotCLIP"}
     chosen = {"DEVICE": device, **({"MODEL.BACKBONE.NAME": backbone} if backbone else {})}
     cfg = resolve([(stored, "the prompt file"), (chosen, ""), (settings or {}, "")])
+    if prompts and not accept:
+        prompts.check_code(cfg.TRAINER.NAME)
     method = build_method(cfg, (prompts and prompts.classes) or Classes(("class",)))
     if prompts:
-        moved = backbone and ":/" in prompts.backbone
-        (replace(prompts, backbone="") if moved else prompts).load_into(method)
+        prompts.load_into(method)
     return cfg, method
 
 
