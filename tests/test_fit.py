@@ -11,13 +11,14 @@ import onnxruntime
 import pytest
 import torch
 from bs4 import BeautifulSoup
-from helpers import assert_near, write_image, write_photos
+from helpers import assert_identical, assert_near, write_image, write_photos
 from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
 import vlprompt
 from vlprompt import UserError
 from vlprompt.data.base import Datum
+from vlprompt.model import backbone
 from vlprompt.model.image import ImageTower
 from vlprompt.tools import fitting
 from vlprompt.tools.copies import copy_groups
@@ -256,3 +257,14 @@ def test_a_file_knows_its_images_and_its_companions_weights(command, companion, 
     assert "KernelProbe" in command("inspect", "p.safetensors").out
     save_file({name: 2 * tensor for name, tensor in load_file(weights).items()}, weights)
     assert "other weights" in command.refused("predict", "p.safetensors", "photos/cat")
+
+
+def test_predict_loads_the_text_tower_only_for_new_classes(fitted, teacher):
+    backbone._load_shared.cache_clear()
+    predictor = vlprompt.load("p.safetensors", ["dog", "cat"])
+    clip, stored = predictor.model.clip, load_file(f"{teacher.removeprefix('local-dir:')}/open_clip_model.safetensors")
+    assert predictor.predict("photos/cat/0.jpg")[0].answer == "cat"
+    assert not {"model", "text", "tokenizer"} & vars(clip).keys()
+    clip._model.token_embedding.weight.zero_()
+    vlprompt.load("p.safetensors", ["dog", "a class that no cache holds"])
+    assert_identical(clip._model.state_dict(), stored)

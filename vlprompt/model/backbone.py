@@ -31,19 +31,42 @@ class Backbone:
     """
     The towers `image` and `text`, their `tokenizer`, and open_clip's `model` whose weights they run on.
     It is not an nn.Module, so a method that holds one does not count its weights as its own.
+
+    read_text: fills in the text tower's weights, if `model` lacks them. It is called when they are first needed.
     """
 
-    def __init__(self, name: str | Entry, model: Any, *, half: bool = False, private: bool = False) -> None:
+    def __init__(
+        self,
+        name: str | Entry,
+        model: Any,
+        *,
+        half: bool = False,
+        private: bool = False,
+        read_text: Callable[[], None] | None = None,
+    ) -> None:
         self.entry = look_up(name) if isinstance(name, str) else name
         self.name, self.half, self.private = self.entry.label, half, private
         self.scale = model.logit_scale.exp().item()
-        self.model = model.eval().requires_grad_(False).to(torch.float16 if half and not private else torch.float32)
-        self.device = model.logit_scale.device
+        self._model, self._read_text = model.eval().requires_grad_(False), read_text
+        self._dtype = torch.float16 if half and not private else torch.float32
         self.width: int = open_clip.get_model_config(self.entry.architecture)["embed_dim"]
         self.preprocessing: dict[str, Any] = open_clip.get_model_preprocess_cfg(model)
-        self.tokenizer = _tokenizer(self.entry, model.context_length)
-        self.image = ImageTower(model.visual, half=half, private=private)
-        self.text = TextTower(model, self.tokenizer.pad, half=half, private=private)
+        self.image = ImageTower(model.visual.to(self._dtype), half=half, private=private)
+        self.device = self.image.device
+
+    @cached_property
+    def model(self) -> Any:
+        if self._read_text:
+            self._read_text()
+        return self._model.to(self.device, self._dtype)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return _tokenizer(self.entry, self._model.context_length)
+
+    @cached_property
+    def text(self) -> TextTower:
+        return TextTower(self.model, self.tokenizer.pad, half=self.half, private=self.private)
 
     def encode_sentences(self, sentences: Sequence[str]) -> Tensor:
         """Features [len(sentences), E] with no prompts, not normalised."""
@@ -106,11 +129,34 @@ def _load(name: str, device: torch.device, half: bool, private: bool) -> Backbon
     with _Uninitialised():
         model = build_model(name)
     weights = look_up(name).weights()
+    if private or weights.suffix != ".safetensors":  # only that format can be read in part
+        _read(model, name, weights)
+        return Backbone(name, model.to(device), half=half, private=private)
+    _read(model, name, weights, skip=lambda key: not key.startswith(("visual.", "logit_")))
+    model.visual.to(device)
+    digest = weights_digest(name)
+
+    def read_text() -> None:
+        if weights_digest(name) != digest:
+            raise UserError(f"{weights} was moved or changed while it was in use. Run the command again.")
+        _read(model, name, weights, skip=lambda key: key.startswith("visual."))
+
+    return Backbone(name, model, half=half, read_text=read_text)
+
+
+def _read(model: Any, name: str, weights: Path, skip: Callable[[str], bool] = lambda key: False) -> None:
+    """Checks every tensor's name and shape. One that is skipped is copied onto itself, which touches no memory."""
+
+    def leave_out(module: Any, stored: dict[str, Tensor], *_: Any) -> None:
+        for key, tensor in module.state_dict().items():
+            if skip(key) and key in stored and stored[key].shape == tensor.shape:
+                stored[key] = tensor
+
     try:
-        open_clip.load_checkpoint(model, str(weights), strict=True)
+        with model.register_load_state_dict_pre_hook(leave_out):
+            open_clip.load_checkpoint(model, str(weights), strict=True)
     except Exception as error:  # safetensors, pickle and torch each have their own
         raise UserError(f"{weights} does not hold the weights of {name}: {one_line(error)}") from None
-    return Backbone(name, model.to(device), half=half, private=private)
 
 
 @lru_cache(maxsize=3)  # a student, a teacher and one more
