@@ -84,3 +84,6 @@ class MMRL(Trainer):
 
     def teacher_name(self) -> str:
         return self.cfg.MODEL.BACKBONE.NAME
+
+    def given(self) -> list[str]:
+        return ["knowledge of which half is tested"] if self.cfg.PROTOCOL == "base2new" else []

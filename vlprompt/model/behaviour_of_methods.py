@@ -1,6 +1,7 @@
 """The probe of what all methods inherit: see behaviour.py."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import Tensor
 from yacs.config import CfgNode
@@ -14,6 +15,13 @@ def for_predicting() -> dict[str, Probe]:
     return {**for_features(), "logits": _logits}
 
 
+class _FavoursSeen(Method):
+    def logits(self, images: Tensor, classes: Tensor, seen: bool) -> Tensor:
+        return super().logits(images, classes, seen) + seen
+
+
 def _logits() -> Iterator[Tensor]:
-    method = Method(CfgNode(), tiny_backbone(), CLASSES)
-    yield Head(method, CLASSES)(method.image_features(noise(2, 3, SIDE, SIDE)))
+    method = _FavoursSeen(CfgNode(), tiny_backbone(), CLASSES)
+    features = method.image_features(noise(2, 3, SIDE, SIDE))
+    for names in (CLASSES.names, CLASSES.names[::-1], ("lake", *CLASSES.names[2:])):
+        yield Head(method, replace(CLASSES, names=names))(features)

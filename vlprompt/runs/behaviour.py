@@ -5,8 +5,9 @@ The probes of training and scoring: see model/behaviour.py.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,13 +17,14 @@ from vlprompt import files
 from vlprompt.classes import Classes
 from vlprompt.data import sentences
 from vlprompt.data.base import DatasetBase, Datum, Splits
-from vlprompt.data.transforms import RANDOM_STEPS
+from vlprompt.data.transforms import RANDOM_STEPS, View
 from vlprompt.evaluate import metrics
-from vlprompt.model.backbone import Backbone
+from vlprompt.model.backbone import CPU, Backbone
 from vlprompt.model.behaviour import CLASSES, IMAGE, WIDTH, Probe, for_features, measure, noise, tiny_backbone
 from vlprompt.model.behaviour_of_methods import for_predicting
 from vlprompt.model.context import start_of_phrase, whole_phrase
 from vlprompt.model.contrast import LocalContrast
+from vlprompt.model.features import Features
 from vlprompt.model.method import Batch, Method
 from vlprompt.model.prompts import DeepPrompts, Prompts, random_prompts
 from vlprompt.model.tokens import Piece
@@ -44,7 +46,7 @@ def for_training(trainer: Trainer) -> dict[str, Probe]:
     """Only the parts that the run goes through, so that a change elsewhere leaves it valid."""
     probes = for_scoring()
     if trainer.learns:
-        names = ["losses", "schedule", f"training with {trainer.cfg.OPTIM.NAME}"]
+        names = ["batches", "losses", "schedule", f"training with {trainer.cfg.OPTIM.NAME}"]
         if type(trainer).local_contrast is not Trainer.local_contrast:
             names.append("sampled classes")
         probes |= for_features(trainer.cfg.INPUT.TRANSFORMS) | {name: TRAINING[name] for name in names}
@@ -124,9 +126,27 @@ def _schedule() -> Iterator[Tensor]:
         changes = {"LR_SCHEDULER": scheduler, "WARMUP_TYPE": warmup, "WARMUP_EPOCH": 2, "WARMUP_MIN_LR": 0.003}
         options = _settings({f"OPTIM.{key}": value for key, value in changes.items()}).OPTIM
         yield torch.tensor([scheduled_rate(options, epoch) for epoch in range(5)])
-    cfg = _settings({"INPUT.TRANSFORMS": ("random_flip",), "INPUT.VIEWS": 2})
-    plan = Batches(_Images(cfg), cfg, World("cpu", alone=True))
-    yield torch.tensor([view.seed % 1000 for step in range(3) for view in plan.views(step)])
+
+
+class _Seeds:
+    """A tower whose feature of a view is made of its seed."""
+
+    device = CPU
+
+    def of(self, views: Sequence[View], by_image: bool = False) -> Tensor:
+        return torch.tensor([view.seed % 1000 for view in views])
+
+    def by_block(self, blocks: Iterable[Sequence[View]]) -> Iterator[Tensor]:
+        return map(self.of, blocks)
+
+
+def _batches() -> Iterator[Tensor]:
+    for views, drop_last in ((0, True), (2, False)):
+        changes = {"INPUT.VIEWS": views, "DATALOADER.TRAIN_X.DROP_LAST": drop_last}
+        cfg = _settings({"INPUT.TRANSFORMS": ("random_flip",), "DATALOADER.TRAIN_X.BATCH_SIZE": 2, **changes})
+        plan = Batches(_Images(cfg), cfg, World("cpu", alone=True))
+        yield torch.cat([_Seeds().of(plan.views(step)) for step in range(8)])
+        yield torch.cat(list(plan.features(cast(Features, _Seeds()), range(1, 8))))
 
 
 def _sentences() -> Iterator[Tensor]:
@@ -148,6 +168,7 @@ TRAINING: dict[str, Probe] = {
     "sampled classes": partial(_training, "sgd", sampled=True),
     "schedule": _schedule,
     "losses": _losses,
+    "batches": _batches,
 }
 
 if __name__ == "__main__":
