@@ -4,10 +4,12 @@ RPP (Chen et al., 2024, "Revisiting Prompt Pretraining of Vision-Language Models
 Below the input layer, the query, key and value of attention each get prompts of their own. A larger frozen CLIP
 teaches: the loss is cross-entropy plus KL(teacher || student), both over POMP's sampled classes.
 
-No code or weights are public. The formulas are reconstructed from the paper's prose, and the teacher, the weight,
-the temperature and the schedule are our choices: see docs/methods.md.
+No code or weights are public, so the formulas are reconstructed from the paper's prose. With few classes that loss
+lets the class features drift far from CLIP's. Our recipes therefore add PromptSRC's two L1 anchors to the student's
+frozen features, and clip the gradient. `defaults` give the paper's loss alone: see docs/rpp.md.
 """
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vlprompt import QKV, TRAINER_REGISTRY, Batch, Prompts, UserError
@@ -46,8 +48,13 @@ class RPPModel(IVLPModel):
     def prepare(self, teacher: Backbone) -> None:
         if self.cfg.TEMPERATURE <= 0:
             raise UserError("TEMPERATURE must be above 0.")
+        for name in ("KD_WEIGHT", "TEXT_LOSS_WEIGHT", "IMAGE_LOSS_WEIGHT"):
+            if self.cfg[name] < 0:
+                raise UserError(f"{name} must be 0 or more.")
         if self.cfg.TEACHER and self.cfg.KD_WEIGHT:
             self.teacher_classes = teacher.scale * ensemble(teacher, class_sentences(self.classes, self.cfg))
+        if self.cfg.TEXT_LOSS_WEIGHT:
+            self.frozen_classes = ensemble(self.clip, class_sentences(self.classes, self.cfg))
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         terms = {"cross_entropy": batch.cross_entropy()}
@@ -55,6 +62,10 @@ class RPPModel(IVLPModel):
             teacher_logits = batch.teacher_features @ self.teacher_classes[batch.class_ids].T
             t = self.cfg.TEMPERATURE
             terms["distillation"] = self.cfg.KD_WEIGHT * t**2 * batch.divergence(teacher_logits, t)
+        if weight := self.cfg.TEXT_LOSS_WEIGHT:
+            terms["text"] = weight * F.l1_loss(batch.class_features, self.frozen_classes[batch.class_ids])
+        if weight := self.cfg.IMAGE_LOSS_WEIGHT:
+            terms["image"] = weight * F.l1_loss(batch.image_features, batch.other_features["anchor"])
         return terms
 
 
@@ -73,7 +84,10 @@ class RPP(IVLP):
         "TEACHER": "ViT-L/14",
         "KD_WEIGHT": 1.0,
         "TEMPERATURE": 1.0,
-        # The teacher's sentences
+        # The anchors, which are not the paper's
+        "TEXT_LOSS_WEIGHT": 0.0,
+        "IMAGE_LOSS_WEIGHT": 0.0,
+        # The sentences of the teacher and of the text anchor
         "TEMPLATES": "clip60",
         "TEMPLATES_FILE": "",
         "DESCRIPTIONS_FILE": "",
@@ -82,6 +96,9 @@ class RPP(IVLP):
 
     def teacher_name(self) -> str:
         return self.settings.TEACHER if self.settings.KD_WEIGHT else ""
+
+    def other_towers(self) -> dict[str, str]:
+        return {"anchor": self.cfg.MODEL.BACKBONE.NAME} if self.settings.IMAGE_LOSS_WEIGHT else {}
 
     def local_contrast(self) -> LocalContrast | None:
         return contrast_from(self.settings)
