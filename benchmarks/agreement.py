@@ -43,7 +43,9 @@ def main() -> None:
     given = {"TRAINER.NAME": "ZeroshotCLIP", "TRAINER.ZEROSHOTCLIP.PREC": "fp32", "DATASET.NAME": "caltech101"}
     run = Run(resolve([({**given, "DATASET.ROOT": str(assets / "data")}, "")]))
     images = ImageSet(run.dataset)
-    logits = classify(zero_shot(run.cfg, run.dataset.classes, photos=False), images, run.world, keep=True)["logits"]
+    logits = classify(zero_shot(run.cfg, run.dataset.classes, photos=False), images, run.world, keep=["logits"])[
+        "logits"
+    ]
     said = logits.argmax(-1)
     print(f"fp32: accuracy {accuracy(images.labels, said.tolist()):.3f}")
     print(f"{(said != torch.tensor(stored)).sum()} of {len(stored):,} predictions differ from the original code's.")

@@ -9,7 +9,7 @@ import torch
 from helpers import TEXT, VISION, Command, write_split_dataset
 
 from benchmarks.generated import save_tiny_clip
-from vlprompt import DATASET_REGISTRY, TRAINER_REGISTRY
+from vlprompt import DATASET_REGISTRY, TRAINER_REGISTRY, observers
 from vlprompt.data.transforms import RANDOM_STEPS
 from vlprompt.model.backbone import load_backbone
 from vlprompt.model.behaviour import deviations, for_features
@@ -118,6 +118,8 @@ def plugins(monkeypatch, tmp_path):
 
     yield forget
     forget()
+    for added in (observers.METRICS, observers.EPOCH_CALLBACKS, observers.RESULTS_CALLBACKS):
+        added.clear()
 
 
 @pytest.fixture(scope="session")

@@ -152,7 +152,7 @@ def test_the_originals_flags_and_files(command):
     )
     cells = json.loads(command("report", "out", "--format", "json").out)
     means = {cell["column"].lower(): cell["mean"] for cell in cells if cell["table"] == "base2new"}
-    assert means == pytest.approx(command.results()["metrics"])
+    assert means == pytest.approx({name: command.results()["metrics"][name] for name in ("base", "new", "h")})
 
 
 def test_loading_is_strict(command, teacher):

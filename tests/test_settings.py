@@ -106,7 +106,7 @@ def test_dassls_interface_follows_the_protocol(tiny, root):
     given |= {"DATASET": {"NAME": "eurosat", "ROOT": str(root), "NUM_SHOTS": 1}, "DEVICE": "cpu"}
     results = vlprompt.build_trainer(resolve([(given, "")])).train()
     assert [name.split("/")[0] for name in results["train_images"]] == ["c0", "c1", "c2"]
-    assert set(results["metrics"]) == {"base", "new", "h"}
+    assert set(results["metrics"]) == {"base", "new", "h", "joint"}
 
 
 @pytest.mark.parametrize("words", [["--shots=-5"], ["--shots=0"], ["DATASET.NUM_SHOTS", 0]])

@@ -5,9 +5,18 @@ from typing import Any
 
 import numpy as np
 
+CALIBRATION_BINS = 15
+
 
 def accuracy(labels: Sequence[int], predictions: Sequence[int]) -> float:
     return 100 * int(np.equal(labels, predictions).sum()) / len(labels)
+
+
+def calibration_error(labels: Sequence[int], predictions: Sequence[int], confidences: Sequence[float]) -> float:
+    """Expected calibration error (Guo et al., 2017), over equal bins of the top probability."""
+    bins = np.ceil(np.multiply(confidences, CALIBRATION_BINS)).astype(int)
+    gaps = np.bincount(bins, weights=np.equal(labels, predictions) - np.asarray(confidences))
+    return float(100 * abs(gaps).sum() / len(labels))
 
 
 def summary(labels: Sequence[int], predictions: Sequence[int], classes: int) -> dict[str, Any]:

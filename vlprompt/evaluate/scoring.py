@@ -1,5 +1,6 @@
 """Scores a classifier on one set of images."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -52,9 +53,9 @@ class ImageSet:
 
 
 @explaining_memory()
-def classify(classifier: Classifier, images: ImageSet, world: World, *, keep: bool = False) -> dict[str, Tensor]:
+def classify(classifier: Classifier, images: ImageSet, world: World, keep: Collection[str] = ()) -> dict[str, Tensor]:
     """
-    The `predictions` in the images' order and, with `keep`, the `logits` and `image_features`.
+    The `predictions` and their `confidences` in the images' order, and the fields of `Scores` that `keep` names.
 
     Each process takes whole blocks, so every image is scored once.
     """
@@ -66,7 +67,8 @@ def classify(classifier: Classifier, images: ImageSet, world: World, *, keep: bo
     for block, scores in zip(bar, stream, strict=True):
         if not torch.isfinite(scores.logits).all():
             raise UserError(f"The logits of {images.name} are not finite. Set the trainer's PREC to fp32.")
-        kept = {name: tensor.cpu() for name, tensor in scores._asdict().items() if keep}
+        kept = {name: tensor.cpu() for name, tensor in scores._asdict().items() if name in keep}
+        kept["confidences"] = scores.logits.softmax(-1).amax(-1).cpu()
         parts.append({"index": torch.tensor(block), "predictions": scores.logits.argmax(-1).cpu(), **kept})
     parts = [part for share in world.gather(parts) for part in share]
     joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

@@ -47,7 +47,11 @@ def _base_to_new(board: Board) -> Iterator[Table]:
         return [*halves, board.with_published(Cell.combined(halves, harmonic=True), "base2new", row, dataset, "h")]
 
     cells = {dataset: {row: three(row, dataset) for row in board.labels} for dataset in board.datasets}
-    return _with_average(board, ["Base", "New", "H"], cells)
+    yield from _with_average(board, ["Base", "New", "H"], cells)
+    rows = [row for row in board.labels if any("joint" in score.metrics for score in row.scores)]
+    joint = {row: [board.cell("joint", row, dataset, "joint") for dataset in board.datasets] for row in rows}
+    title = "Base and new classes together"
+    yield board.table("joint", title, title, "", board.datasets, joint)
 
 
 def _few_shot(board: Board) -> Iterator[Table]:

@@ -190,7 +190,7 @@ class Sorter:
 
 
 def _is_official(score: Score) -> bool:
-    return all(published.has_official_test_images(score, metric) for metric in score.metrics)
+    return all(published.has_official_test_images(score, metric) for metric in score.metrics.keys() - {"h", "joint"})
 
 
 def _merged(first: Score, other: Score) -> Score:

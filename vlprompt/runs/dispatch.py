@@ -99,7 +99,12 @@ def perform(run: Request, policy: Policy = "refuse", needs_gpu: bool = False) ->
         message = str(error) if expected else f"{type(error).__name__}: {one_line(error)}"
         if not expected and world.size == 1:
             traceback.print_exc()
-        if world.is_writer and isinstance(error, BadSettings) and not folder.holds_work:
+        # In a job on a cluster nobody sees the error, so there the run is kept as failed.
+        if (
+            world.is_writer
+            and isinstance(error, BadSettings)
+            and not (folder.holds_work or "SUBMITIT_EXECUTOR" in os.environ)
+        ):
             with suppress(OSError):
                 folder.withdraw()
         elif world.is_writer and not folder.results.exists():

@@ -3,17 +3,23 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from yacs.config import CfgNode
 
 from vlprompt import files
 from vlprompt.evaluate import metrics
-from vlprompt.evaluate.classifier import MethodClassifier, zero_shot
+from vlprompt.evaluate.classifier import Classifier, MethodClassifier, Scores, zero_shot
 from vlprompt.evaluate.scoring import ImageSet, classify, predict
 from vlprompt.model.method import Method
+from vlprompt.observers import METRICS
+from vlprompt.runs.protocols import protocol_named
+from vlprompt.settings.build import build_dataset
 from vlprompt.storage import tensor_file
+from vlprompt.storage.code import Code
 from vlprompt.storage.folder import RunFolder
 from vlprompt.world import get_world
 
@@ -34,43 +40,92 @@ class Evaluations:
 
     def stored(self, images: ImageSet) -> dict[str, Any] | None:
         """The set's file, if it is of these images and this model."""
-        found = files.read_record(self.folder.evaluations / f"{images.name}{self.suffix}.json")
+        found = files.read_record(self._path(images, "json"))
         if found and found["format_version"] == 1:
             return found if self.earlier_digest and found["inputs"] == self._format_1(images) else None
         return found if found and found["inputs"] == files.digest(images.digest, self.digest) else None
 
+    def lacks(self, images: ImageSet, score: dict[str, Any] | None) -> set[str]:
+        """What the settings ask for, and a set's stored `score` does not have."""
+        options, score = self.cfg.TEST, score or {}
+        stored_metrics = {name: found["code"] for name, found in score.get("plugin_metrics", {}).items()}
+        is_half = protocol_named(self.cfg.PROTOCOL).halves and images.dataset.cfg.DATASET.SUBSAMPLE_CLASSES != "all"
+        # Format 1 had no joint accuracy, and its finished runs stay finished.
+        wanted = {
+            "predictions": not score,
+            "outputs": options.SAVE_OUTPUTS and not self._path(images, "safetensors").exists(),
+            "plugin_metrics": any(stored_metrics.get(name) != _code_of(found) for name, found in METRICS.items()),
+            "zero_shot": options.ZERO_SHOT and "zero_shot" not in score,
+            "joint": options.JOINT and is_half and "joint" not in score and (not score or "calibration_error" in score),
+        }
+        return {part for part, needed in wanted.items() if needed}
+
     def of(self, images: ImageSet) -> dict[str, Any]:
         """Computes only what the set's file lacks."""
         cfg, dataset, world = self.cfg, images.dataset, get_world(self.cfg.DEVICE)
-        name, keep = images.name + self.suffix, cfg.TEST.SAVE_OUTPUTS
-        path, outputs_path = (self.folder.evaluations / f"{name}.{suffix}" for suffix in ("json", "safetensors"))
-        stored, has_outputs = world.on_writer(lambda: (self.stored(images), outputs_path.exists()))
+        stored = world.on_writer(lambda: self.stored(images))
+        lacking = world.on_writer(lambda: self.lacks(images, stored))
         score = {**(stored or {}), "inputs": files.digest(images.digest, self.digest)}
-        wants_zero_shot = cfg.TEST.ZERO_SHOT and "zero_shot" not in score
-        plain = zero_shot(cfg, dataset.classes, photos=dataset.photos) if wants_zero_shot else None
-        if not stored or (keep and not has_outputs):
-            began = time.monotonic()
-            classifier = MethodClassifier(cfg, self.model(), dataset.classes, photos=dataset.photos)
-            if plain:
-                classifier.features.share_images_with(plain.features)
-            outputs = classify(classifier, images, world, keep=keep)
-            predictions = outputs.pop("predictions").tolist()
-            seconds = time.monotonic() - began - (plain.features.seconds_following if plain else 0)
-            score |= {"name": name, "subset": images.is_subset, "seconds": seconds}
-            score |= metrics.summary(images.labels, predictions, dataset.num_classes)
-            score |= {"classnames": dataset.given_names, "labels": images.labels, "predictions": predictions}
-            if world.is_writer:
-                outputs_path.unlink(missing_ok=True)
-            if world.is_writer and keep:
-                if classifier.head.features is not None:
-                    outputs["class_features"] = classifier.head.features
-                paths = [dataset.relative(item) for item in images.items]
-                tensor_file.write(outputs_path, outputs, {"images": paths, "labels": images.labels})
+        plain = zero_shot(cfg, dataset.classes, photos=dataset.photos) if "zero_shot" in lacking else None
+        if lacking & {"predictions", "outputs", "plugin_metrics"}:
+            score |= self._classified(images, plain)
         if plain:
             score["zero_shot"] = metrics.accuracy(images.labels, predict(plain, images, world))
+        if "joint" in lacking:
+            score["joint"] = self._joint(images, partial(MethodClassifier, cfg, self.model()))
+        if "joint" in score and "zero_shot" in score and "zero_shot_joint" not in score:
+            score["zero_shot_joint"] = self._joint(images, partial(zero_shot, cfg))
         if world.is_writer and score != stored:
-            files.write_json(path, score)
+            files.write_json(self._path(images, "json"), score)
         return score
+
+    def _classified(self, images: ImageSet, plain: MethodClassifier | None) -> dict[str, Any]:
+        """`plain` gets its features from the same decoded images."""
+        cfg, dataset, world, began = self.cfg, images.dataset, get_world(self.cfg.DEVICE), time.monotonic()
+        classifier = MethodClassifier(cfg, self.model(), dataset.classes, photos=dataset.photos)
+        if plain:
+            classifier.features.share_images_with(plain.features)
+        outputs = classify(
+            classifier, images, world, Scores._fields if cfg.TEST.SAVE_OUTPUTS else ["logits"] if METRICS else []
+        )
+        predictions, confidences = (outputs.pop(name).tolist() for name in ("predictions", "confidences"))
+        seconds = time.monotonic() - began - (plain.features.seconds_following if plain else 0)
+        if world.is_writer:
+            self._path(images, "safetensors").unlink(missing_ok=True)
+        if world.is_writer and cfg.TEST.SAVE_OUTPUTS:
+            classes = {} if classifier.head.features is None else {"class_features": classifier.head.features}
+            about = {"images": [dataset.relative(item) for item in images.items], "labels": images.labels}
+            tensor_file.write(self._path(images, "safetensors"), outputs | classes, about)
+        return {
+            "name": images.name + self.suffix,
+            "subset": images.is_subset,
+            "seconds": seconds,
+            **metrics.summary(images.labels, predictions, dataset.num_classes),
+            "calibration_error": metrics.calibration_error(images.labels, predictions, confidences),
+            "plugin_metrics": {
+                name: {
+                    "value": float(function(outputs["logits"], torch.tensor(images.labels))),
+                    "code": _code_of(function),
+                }
+                for name, function in METRICS.items()
+            },
+            "classnames": dataset.given_names,
+            "labels": images.labels,
+            "predictions": predictions,
+        }
+
+    def _joint(self, images: ImageSet, classifier_for: Callable[..., Classifier]) -> float:
+        """The accuracy of one half's images among both halves' classes. Their features are in the cache by now."""
+        classes = build_dataset(self.cfg, {"DATASET.SUBSAMPLE_CLASSES": "all"}).classes
+        columns, classifier = (
+            images.dataset.classes.among(classes),
+            classifier_for(classes, photos=images.dataset.photos),
+        )
+        predictions = predict(classifier, images, get_world(self.cfg.DEVICE))
+        return metrics.accuracy([columns[label] for label in images.labels], predictions)
+
+    def _path(self, images: ImageSet, suffix: str) -> Path:
+        return self.folder.evaluations / f"{images.name}{self.suffix}.{suffix}"
 
     def _format_1(self, images: ImageSet) -> str:
         """Format 1 knew images by their paths and times."""
@@ -79,3 +134,9 @@ class Evaluations:
         return files.digest(
             files.digest([*zip(stamps, images.labels, strict=True)], images.dataset.classes), self.earlier_digest
         )
+
+
+@cache
+def _code_of(function: Callable[..., Any]) -> str:
+    """So that an edited metric is computed again."""
+    return Code(type("Metric", (), {"__module__": function.__module__, "compute": function})).digest

@@ -17,6 +17,8 @@ AS_IT_COMES = {"DATASET.SUBSAMPLE_CLASSES": "all", "DATASET.TEMPLATE": "", "DATA
 class Protocol:
     """Trains on the dataset's classes and scores them, and then any TEST.TARGETS."""
 
+    halves = False  # whether it scores each half of the classes, which are then also scored jointly
+
     def defaults(self, dataset: str) -> dict[str, Any]:
         """The settings that it starts from on a dataset, below any recipe."""
         return {}
@@ -40,6 +42,8 @@ class Protocol:
 
 
 class BaseToNew(Protocol):
+    halves = True
+
     def defaults(self, dataset: str) -> dict[str, Any]:
         return {"DATASET.SUBSAMPLE_CLASSES": "base"}
 

@@ -3,6 +3,7 @@
 import os
 import platform
 from importlib.metadata import version
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -99,17 +100,31 @@ def scoring_record(
 ) -> dict[str, Any]:
     """From each metric's evaluation. The first is on the classes that the run trained on."""
 
-    def metrics(field: str) -> dict[str, float]:
-        values = {name: score[field] for name, score in scores.items() if field in score}
-        return protocol_named(cfg.PROTOCOL).metrics(values) if values and len(values) == len(scores) else {}
+    def by_set(field: str) -> dict[str, Any]:
+        return {name: score[field] for name, score in scores.items() if field in score}
+
+    def metrics(field: str, joint_field: str) -> dict[str, float]:
+        accuracies, halves = by_set(field), by_set(joint_field)
+        if not accuracies or len(accuracies) < len(scores):
+            return {}
+        found = protocol_named(cfg.PROTOCOL).metrics(accuracies)
+        if len(halves) == 2:
+            found["joint"] = fmean(halves.values(), [scores[name]["total"] for name in halves])
+        return found
 
     first, options = next(iter(scores.values()), {}), cfg.TEST
     return {
         "split": options.SPLIT,
         "max_per_class": options.MAX_PER_CLASS,
         "subset": any(score["subset"] for score in scores.values()),
-        "metrics": metrics("accuracy"),
-        "zero_shot": metrics("zero_shot"),
+        "metrics": metrics("accuracy", "joint"),
+        "zero_shot": metrics("zero_shot", "zero_shot_joint"),
+        "calibration_error": by_set("calibration_error"),
+        "plugin_metrics": {
+            name: {metric: figure["value"] for metric, figure in found.items()}
+            for name, found in by_set("plugin_metrics").items()
+            if found
+        },
         "collapsed": trained_here and first.get("accuracy", 0) < first.get("zero_shot", 0),
         "counts": {name: score["total"] for name, score in scores.items()},
         "evaluations": {name: score["name"] for name, score in scores.items()},
@@ -133,7 +148,16 @@ def updated(before: dict[str, Any], heading: dict[str, Any], latest: dict[str, A
 def _with_earlier_targets(latest: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
     """A scoring of the same model on other targets adds to those that it has."""
     kept = [name for name in earlier.get("counts", {}) if name not in latest["counts"]]
-    by_metric = ("metrics", "zero_shot", "counts", "evaluations", "images", "left_out")
+    by_metric = (
+        "metrics",
+        "zero_shot",
+        "calibration_error",
+        "plugin_metrics",
+        "counts",
+        "evaluations",
+        "images",
+        "left_out",
+    )
     added = {
         field: {name: earlier[field][name] for name in kept if name in earlier.get(field, {})} for field in by_metric
     }
@@ -153,9 +177,17 @@ def describe(results: dict[str, Any]) -> str:
     if not results["metrics"]:
         return "Nothing was scored."
     rows = {"zero-shot": results["zero_shot"], results["trainer"]: results["metrics"]}
-    table = [{"": name, **{"H" if k == "h" else k: v for k, v in row.items()}} for name, row in rows.items() if row]
+    table = [
+        {"": name, **{"H" if k == "h" else k: v for k, v in row.items() if k != "joint"}}
+        for name, row in rows.items()
+        if row
+    ]
     images = f"first {results['max_per_class']} a class: a subset of the " if results["subset"] else ""
     notes = [f"{results['dataset']}, seed {results['seed']}, {results['backbone']}, {images}{results['split']} images"]
+    if joint := [f"{name} {row['joint']:.2f}" for name, row in rows.items() if "joint" in row]:
+        notes[0] += f"\nAmong base and new classes together: {', '.join(joint)}"
+    for name, found in results.get("plugin_metrics", {}).items():
+        notes.append(f"{name}: " + ", ".join(f"{metric} {value:.4g}" for metric, value in found.items()))
     if results["pretrained_on"]:
         notes.append(f"The prompts were trained before on: {', '.join(results['pretrained_on'])}.")
     for name, count in results.get("left_out", {}).items():

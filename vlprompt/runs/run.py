@@ -20,6 +20,7 @@ from vlprompt.interop.checkpoints import holds_checkpoints, read_prompts
 from vlprompt.interrupts import terminable
 from vlprompt.model.catalog import look_up
 from vlprompt.model.method import Head, Method
+from vlprompt.observers import RESULTS_CALLBACKS
 from vlprompt.registry import TRAINER_REGISTRY
 from vlprompt.runs import results
 from vlprompt.runs.evaluations import Evaluations
@@ -101,16 +102,13 @@ class Run:
         """Whether the results are of the prompts in the folder, on the images that it would score now."""
         if not self.folder.prompts.exists():
             return False
-        evaluations, options = self._evaluations(read_prompts(self.folder.prompts)), self.cfg.TEST
+        evaluations = self._evaluations(read_prompts(self.folder.prompts))
         scorings = (files.read_record(self.folder.results) or {}).get("scorings", {})
         reported = {name for scoring in scorings.values() for name in scoring["evaluations"].values()}
-        for images in self.image_sets().values():
-            score = evaluations.stored(images)
-            if not score or images.name not in reported or (options.ZERO_SHOT and "zero_shot" not in score):
-                return False
-            if options.SAVE_OUTPUTS and not (self.folder.evaluations / f"{images.name}.safetensors").exists():
-                return False
-        return True
+        sets = self.image_sets().values()
+        return all(
+            images.name in reported and not evaluations.lacks(images, evaluations.stored(images)) for images in sets
+        )
 
     def train_and_score(self, policy: Policy = "refuse") -> Record:
         # Faults in the data are found here, before the folder is touched.
@@ -271,7 +269,9 @@ class Run:
         heading |= {"model": evaluations.digest, "given": self.trainer.given(), **self.about, **record}
         summary = results.updated(before, heading, latest)
 
-        if before and all(before[key] == summary[key] for key in ("metrics", "zero_shot", "evaluations", "counts")):
+        figures = ("metrics", "zero_shot", "plugin_metrics", "evaluations", "counts")
+        unchanged = before and all(before.get(key, {}) == summary.get(key, {}) for key in figures)
+        if unchanged:
             show(f"Already finished: {folder.path}\n{results.describe(summary)}")
         else:
             first = next(iter(scores.values()), {})
@@ -283,4 +283,6 @@ class Run:
                 files.write_json(folder.results, summary)
             folder.checkpoint.unlink(missing_ok=True)
             folder.error.unlink(missing_ok=True)
+            for callback in () if unchanged else RESULTS_CALLBACKS.values():
+                callback(cfg, summary)
         return summary

@@ -69,6 +69,7 @@ RUNNING: dict[str, Any] = {
     "TEST.MAX_PER_CLASS": 0,
     "TEST.PER_CLASS_RESULT": False,
     "TEST.ZERO_SHOT": True,
+    "TEST.JOINT": True,
     "TEST.SAVE_OUTPUTS": False,
     "TEST.TARGETS": (),
     # The originals' files set these, and they have no effect: see docs/configuration.md.

@@ -14,6 +14,7 @@ from vlprompt.devices import explaining_memory, seeded
 from vlprompt.errors import UserError, checking_settings
 from vlprompt.interrupts import uninterrupted
 from vlprompt.model import tensor_cache
+from vlprompt.observers import EPOCH_CALLBACKS
 from vlprompt.storage import tensor_file
 from vlprompt.storage.curves import Curves
 from vlprompt.storage.folder import RunFolder
@@ -197,6 +198,8 @@ class Loop(Training):
             progress.history.setdefault(name, []).append(value)
         if self.curves:
             self.curves.add(epoch, {f"train/{name}": value for name, value in figures.items()})
+            for callback in EPOCH_CALLBACKS.values():
+                callback(self.cfg, epoch, dict(figures))
         elapsed = progress.seconds + time.monotonic() - self._clock
         left = tqdm.format_interval(elapsed * (self.total - progress.step) / progress.step)
         self.say(f"epoch [{epoch}/{self.epochs}] {' '.join(f'{k} {v:.4g}' for k, v in figures.items())} eta {left}")
