@@ -356,6 +356,7 @@ def pretend_gpu(gigabytes=24, *, hollow=False):
         stack.enter_context(patch.object(torch.__future__, "_overwrite_module_params_on_conversion", True))
         stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", run_backward))
         stack.enter_context(patch.object(F, "scaled_dot_product_attention", attention))
+        stack.enter_context(patch.object(graphs, "gc", Mock()))  # which is slow, and no memory here needs
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "'pin_memory' argument")
         stack.callback(get_world.cache_clear)

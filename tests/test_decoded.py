@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import threading
+import warnings
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,11 +15,11 @@ from helpers import assert_identical, assert_near, write_image
 from PIL import Image
 from safetensors.torch import load_file
 
-from vlprompt import cache, files
+from vlprompt import UserError, cache, files
 from vlprompt.data import decoded, transforms
 from vlprompt.data.decoded import DecodedImages
 from vlprompt.data.loader import load_batches
-from vlprompt.data.transforms import View
+from vlprompt.data.transforms import Transform, View
 
 CPU = torch.device("cpu")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only there are decoded images kept")
@@ -109,6 +110,21 @@ def test_scoring_ends_while_the_caches_disk_is_busy(command, opened, monkeypatch
     ((entries, counts),) = waiting
     assert entries > 20
     assert counts == {"accuracy": 30}
+
+
+def test_threads_give_the_same_views_and_leave_the_generator_alone(clip, tmp_path, monkeypatch):
+    transform = clip.transform(photos=False).augmented(["random_resized_crop", "random_flip"], (0.08, 1))
+    batch, names, load = [View(str(write_image(tmp_path / "a.png")), seed) for seed in range(40)], set(), Transform.load
+    (expected,), state, filters = load_batches([batch], transform, CPU, 0), torch.get_rng_state(), warnings.filters[:]
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4), raising=False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(Transform, "load", lambda *given: names.add(threading.current_thread().name) or load(*given))
+    assert torch.equal(next(load_batches([batch], transform, CPU, 8)), expected)
+    assert len(names - {"MainThread"}) > 1
+    assert torch.equal(torch.get_rng_state(), state)
+    assert warnings.filters == filters
+    with pytest.raises(UserError, match=r"^Cannot read the image nowhere.jpg"):
+        list(load_batches([[*batch, View("nowhere.jpg")]], transform, CPU, 8))
 
 
 def test_the_budget_heeds_a_jobs_limit(tmp_path):

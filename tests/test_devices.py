@@ -126,6 +126,8 @@ def shipped_recipes():
             for recipe in [n for n in recipes.names(name) if n != "fit"] or [""]:
                 layers = recipes.of_trainer(name, recipes.find(name, recipe, "", ""))
                 given = {"TRAINER.NAME": name, "DATASET.NAME": "imagenet", "DATASET.NUM_SHOTS": 16, "DEVICE": "cuda"}
+                if trainer.defaults.get("TEMPLATES") == "":  # it needs some sentences
+                    given[f"{trainer.section()}.TEMPLATES"] = "dataset"
                 for variant in ["", *layers[-1].section("VARIANTS")]:
                     cfg = recipes.apply(layers, given, variant)
                     size = (
@@ -181,3 +183,8 @@ def test_a_step_of_each_shipped_recipe_fits_the_card(cfg, gigabytes, monkeypatch
     """A fifth is left for CUDA itself, the next batch, and fragments."""
     peak = peak_of_a_step(cfg, 21841 if gigabytes == 11 else 1000, gigabytes, monkeypatch)
     assert peak < 0.8 * gigabytes
+
+
+def test_a_larger_card_keeps_more_activations(monkeypatch):
+    cfg = recipes.apply([], {"TRAINER.NAME": "MaPLe", "DEVICE": "cuda", "DATALOADER.TRAIN_X.BATCH_SIZE": 256})
+    assert peak_of_a_step(cfg, 10, 8, monkeypatch) < 4 < 8 < peak_of_a_step(cfg, 10, 80, monkeypatch)

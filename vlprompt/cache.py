@@ -19,8 +19,9 @@ _lock = threading.Lock()
 
 
 def folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("VLPROMPT_CACHE") or home / "vlprompt").expanduser()
+    if chosen := os.environ.get("VLPROMPT_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vlprompt").expanduser()
 
 
 def limit() -> float:
@@ -33,23 +34,25 @@ def limit() -> float:
 
 
 def _path(key: str) -> Path:
-    return folder().absolute() / key[:2] / f"{key}.entry"
+    return folder().joinpath(f"{key[:2]}/{key}.entry").absolute()
 
 
 def has(key: str) -> bool:
-    return _path(key) in _pending or os.access(_path(key), os.R_OK)
+    path = _path(key)
+    return path in _pending or os.access(path, os.R_OK)
 
 
 def get(key: str) -> bytes | None:
     """The value, or None if it is absent or damaged."""
-    if (value := _pending.get(_path(key))) is not None:
+    path = _path(key)
+    if (value := _pending.get(path)) is not None:
         return value
     try:
-        stored = _path(key).read_bytes()
+        stored = path.read_bytes()
     except OSError:
         return None
     with suppress(OSError):
-        os.utime(_path(key))  # trimming drops what has been unused for longest
+        os.utime(path)  # trimming drops what has been unused for longest
     return stored[4:] if stored[:4] == _checksum(stored[4:]) else None
 
 

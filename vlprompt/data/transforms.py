@@ -1,6 +1,7 @@
 """From an open image to a model's input. Every random choice comes from the view's own seed."""
 
 import random
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +20,7 @@ from vlprompt.devices import send
 RANDOM_STEPS = {"random_resized_crop", "random_flip", "randaugment", "randaugment2"}
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
+_drawing = threading.Lock()  # of torch's global generator, for threads that decode
 
 
 class View(NamedTuple):
@@ -94,10 +96,11 @@ def _crop(image: Image.Image, box: Box) -> Image.Image:
 
 def _random_box(size: tuple[int, int], scale: tuple[float, float], seed: int) -> Box:
     """torchvision's, which it draws from torch's global generator."""
-    state = torch.get_rng_state()
-    torch.default_generator.manual_seed(seed)
-    top, left, height, width = RandomResizedCrop.get_params(torch.empty(0, size[1], size[0]), scale, (3 / 4, 4 / 3))
-    torch.set_rng_state(state)
+    with _drawing:
+        state, image = torch.get_rng_state(), torch.empty(0, size[1], size[0])
+        torch.default_generator.manual_seed(seed)
+        top, left, height, width = RandomResizedCrop.get_params(image, scale, (3 / 4, 4 / 3))
+        torch.set_rng_state(state)
     return left, top, left + width, top + height
 
 

@@ -12,7 +12,7 @@ from yacs.config import CfgNode
 from vlprompt import files
 from vlprompt.classes import Classes
 from vlprompt.data.transforms import View
-from vlprompt.devices import seeded
+from vlprompt.devices import explaining_memory, seeded
 from vlprompt.model.behaviour import deviations
 from vlprompt.model.behaviour_of_methods import for_predicting
 from vlprompt.model.ensemble import ensemble
@@ -45,6 +45,7 @@ class Classifier(Protocol):
 class MethodClassifier:
     """A method with its parameters as they are now. Any random numbers that it draws follow from the run's seed."""
 
+    @explaining_memory()
     def __init__(self, cfg: CfgNode, method: Method, classes: Classes, *, photos: bool) -> None:
         self.cfg, self.method, self.device = cfg, method, method.clip.device
         self.transform = build_transform(cfg, method.clip, photos=photos)
@@ -54,6 +55,7 @@ class MethodClassifier:
     def prepare(self, image: Image.Image) -> Tensor:
         return self.transform(image)
 
+    @explaining_memory()
     @torch.no_grad()
     def score(self, prepared: Sequence[Tensor]) -> Scores:
         with seeded(self.device, self.cfg.SEED, "image features"):

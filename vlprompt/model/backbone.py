@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from vlprompt import cache, contents, files
 from vlprompt.classes import Classes
 from vlprompt.data.transforms import Transform
+from vlprompt.devices import explaining_memory
 from vlprompt.errors import UserError, one_line
 from vlprompt.model.catalog import CONFIG_FILE, TIMM, Entry, look_up
 from vlprompt.model.image import ImageTower
@@ -125,6 +126,7 @@ def load_backbone(name: str, device: torch.device = CPU, *, half: bool = False, 
     return _load_shared(entry.name, weights_digest(name), device, half)
 
 
+@explaining_memory()
 def _load(name: str, device: torch.device, half: bool, private: bool) -> Backbone:
     with _Uninitialised():
         model = build_model(name)

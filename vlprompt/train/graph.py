@@ -1,5 +1,6 @@
 """A trainer's whole step, optimiser included, as one CUDA graph that is checked against eager steps."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -106,7 +107,7 @@ class GraphedStep:
             self._warm_ups = 0
             try:
                 self._capture = self._record(inputs, state)
-            except RuntimeError as error:
+            except Exception as error:  # the same step has just run eagerly, so it is the capture that failed
                 self._refuse(f"the step cannot be captured ({one_line(error)})")
         elif self._warm_ups == WARM_UP_STEPS:
             self._refuse("the step keeps state in Python, which a replay would not update")
@@ -118,6 +119,7 @@ class GraphedStep:
         copies = {name: getattr(inputs, name).clone() for name in ("images", "teacher_features", "labels")}
         static = replace(inputs, **copies, other_features={key: x.clone() for key, x in inputs.other_features.items()})
         rates, before = [torch.zeros((), device=trainer.device) for _ in groups], [dict(group) for group in groups]
+        gc.collect()  # an earlier graph, or an earlier step's autograd nodes, must not be met during the capture
         try:
             for group, rate in zip(groups, rates, strict=True):
                 group.update(lr=rate, capturable=True)
@@ -211,9 +213,11 @@ def _on_side_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
     """The default stream cannot be captured, and libraries must have set up for the one that is."""
     side, main = _side_stream(device), torch.cuda.current_stream(device)
     side.wait_stream(main)
-    with torch.cuda.stream(side):
-        yield side
-    main.wait_stream(side)
+    try:
+        with torch.cuda.stream(side):
+            yield side
+    finally:
+        main.wait_stream(side)
 
 
 @contextmanager

@@ -77,7 +77,7 @@ class HostState:
             return [id(value)]
         try:  # what pickle would keep of it
             return [list(part) if isinstance(part, Iterator) else part for part in value.__reduce_ex__(4)[1:]]
-        except (TypeError, RuntimeError):
+        except Exception:  # each kind of object refuses in its own way
             if isinstance(value, Iterator):
                 self._marks.append(object())  # nothing tells how far it has gone, so no other record is equal
             return [id(value)]
