@@ -174,7 +174,8 @@ def peak_of_a_step(cfg, classes, gigabytes, monkeypatch):
         given = (labels, torch.arange(classes) if class_ids is None else class_ids, 0.0 if offsets is None else offsets)
         labels, class_ids, offsets = (send(part, GPU) for part in given)
         images, taught = torch.empty(shape, device=GPU), torch.empty(views, teacher.width, device=GPU)
-        trainer.step(Inputs(images, taught, labels, text, class_ids, offsets))
+        others = {key: torch.empty(views, clip.width, device=GPU) for key in trainer.other_towers()}
+        trainer.step(Inputs(images, taught, labels, text, class_ids, offsets, other_features=others))
         return card.peak / 1e9
 
 

@@ -43,9 +43,9 @@ def small_world(tiny, companion, monkeypatch, plugins):
     Path("bin").mkdir()
     Path("bin/python").write_text('#!/bin/sh\n[ "$1" = -I ] || printf "%s\\0" "$@"\n')  # shows what a script would run
     Path("bin/python").chmod(0o755)
-    catalog.look_up.cache_clear()
+    catalog._look_up.cache_clear()
     yield
-    catalog.look_up.cache_clear()
+    catalog._look_up.cache_clear()
 
 
 def arguments(line):

@@ -81,7 +81,7 @@ def test_a_grid_loads_its_backbone_once_and_skips_what_is_finished(command, monk
     assert command.run("CoOp,zeroshotclip", *grid, "--dry-run").out.count(": waiting") == 8
     assert not command.output.exists()
     assert "8 runs: 8 done" in command.run("CoOp,zeroshotclip", *grid).out
-    assert len(loads) == 1
+    assert len(loads) == 2  # one for each tower
     assert command.run("CoOp,zeroshotclip", *grid).out.count("Already finished") == 8
     assert states(command) == "8 done, 0 running, 0 failed, 0 waiting"
 

@@ -66,7 +66,7 @@ def local(tiny):
             weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
             weights["visual.proj"][0, 0] += nudge
             save_file(weights, file)
-        catalog.look_up.cache_clear()
+        catalog._look_up.cache_clear()
         return f"local-dir:{Path(folder).absolute()}"
 
     return place

@@ -100,8 +100,9 @@ def test_another_dataset_is_scored_by_the_head_only_if_all_its_classes_were_trai
             shutil.copytree(root / "eurosat/2750" / source, f"{folder}/{name}")
     command.run("KernelProbe", "TEST.TARGETS", "['./same', './other']", protocol="xd")
     model, metrics = vlprompt.load(command.folder()).model, command.results()["metrics"]
-    assert metrics["same"] == 100
-    assert "other" in metrics
+    metrics = {name.partition("-")[0]: value for name, value in metrics.items()}
+    assert metrics["target:same"] == 100
+    assert "target:other" in metrics
     for names, labels in [(("river", "forest"), [5, 1]), (("river", "pine"), [-1, -1])]:
         assert Head(model, Classes(names, dataset="another")).features[:, -1].tolist() == labels
 

@@ -78,12 +78,17 @@ class Entry:
             raise _unavailable(self.name, error) from None
 
 
-@cache
 def look_up(name: str) -> Entry:
     """
     `name` is ARCHITECTURE, ARCHITECTURE:TAG, ARCHITECTURE:FILE, hf-hub:REPOSITORY or local-dir:FOLDER.
     An image tower alone is timm:MODEL or timm:FOLDER.
     """
+    return _look_up(name, Path.cwd())
+
+
+@cache
+def _look_up(name: str, here: Path) -> Entry:
+    """`here` is where a relative path counts from."""
     if name.startswith(TIMM):
         return _in_timm(name.removeprefix(TIMM))
     head, _, tail = name.partition(":")
