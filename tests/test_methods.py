@@ -24,6 +24,7 @@ import vlprompt
 from benchmarks.generated import save_tiny_clip
 from vlprompt import Batch, UserError
 from vlprompt.classes import Classes
+from vlprompt.model import backbone
 from vlprompt.model.backbone import load_backbone
 from vlprompt.model.contrast import LocalContrast
 from vlprompt.model.method import Head
@@ -59,6 +60,7 @@ def test_loss_and_gradients_equal_those_on_the_plain_towers(name, tiny, teacher)
 
 @pytest.mark.parametrize("name", TRAINERS)
 def test_a_run_can_be_reported_and_its_prompts_predict_what_it_scored(name, command, root):
+    backbone._load_shared.cache_clear()  # as in a new process, where the text tower is read on first use
     command.run(name, "TEST.SAVE_OUTPUTS", True)
     results, scored = command.results(), load_file(command.folder() / "eval" / "eurosat_all_test.safetensors")
     paths = [root / "eurosat" / "2750" / f"c{label}" / f"test{i}.jpg" for label in range(6) for i in range(5)]

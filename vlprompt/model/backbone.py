@@ -141,22 +141,27 @@ def _load(name: str, device: torch.device, half: bool, private: bool) -> Backbon
     def read_text() -> None:
         if weights_digest(name) != digest:
             raise UserError(f"{weights} was moved or changed while it was in use. Run the command again.")
-        _read(model, name, weights, skip=lambda key: key.startswith("visual."))
+        # A backward pass may be waiting, and would take even a copy onto itself for a change of the image tower.
+        _read(model, name, weights, skip=lambda key: key.startswith("visual."), check=False)
 
     return Backbone(name, model, half=half, read_text=read_text)
 
 
-def _read(model: Any, name: str, weights: Path, skip: Callable[[str], bool] = lambda key: False) -> None:
-    """Checks every tensor's name and shape. One that is skipped is copied onto itself, which touches no memory."""
+def _read(
+    model: Any, name: str, weights: Path, skip: Callable[[str], bool] = lambda key: False, *, check: bool = True
+) -> None:
+    """To `check` a skipped tensor's name and shape, it is copied onto itself, which touches no memory."""
 
     def leave_out(module: Any, stored: dict[str, Tensor], *_: Any) -> None:
         for key, tensor in module.state_dict().items():
-            if skip(key) and key in stored and stored[key].shape == tensor.shape:
+            if skip(key) and not check:
+                stored.pop(key, None)
+            elif skip(key) and key in stored and stored[key].shape == tensor.shape:
                 stored[key] = tensor
 
     try:
         with model.register_load_state_dict_pre_hook(leave_out):
-            open_clip.load_checkpoint(model, str(weights), strict=True)
+            open_clip.load_checkpoint(model, str(weights), strict=check)
     except Exception as error:  # safetensors, pickle and torch each have their own
         raise UserError(f"{weights} does not hold the weights of {name}: {one_line(error)}") from None
 
