@@ -200,6 +200,13 @@ def test_backbones_that_cannot_work_are_refused_by_name(name, cause):
         look_up(name)
 
 
+def test_a_freed_text_tower_is_read_again(clip):
+    before, weight = clip.encode_sentences(["a cat"]), clip.model.token_embedding.weight.data
+    clip.free_text()
+    assert clip._model.token_embedding.weight.data_ptr() != weight.data_ptr()
+    assert torch.equal(clip.encode_sentences(["a cat"]), before)
+
+
 def test_half_precision_is_near_full(tiny, clip):
     half, images = load_backbone(tiny, half=True), torch.randn(2, 3, 224, 224)
     prompts, _ = deep_prompts(clip.image.width, 9, "qkv")

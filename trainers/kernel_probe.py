@@ -109,6 +109,7 @@ class KernelProbe(Trainer):
     def fit(self, training: Training) -> None:
         model, items, plain = self.model, self.dataset.images_of("train"), self.frozen_features()
         model.texts = model.encode(model.classes)
+        model.clip.free_text()  # a gigabyte for SigLIP 2
         features = model.fixed_features(plain.transform, plain.workers).of(items, by_image=self.dataset.grows)
         labels = torch.tensor([item.label for item in items], device=self.device)
         model.centre, share = choose_centre(features[:, : model.clip.width], labels, model.texts, model.clip.scale)

@@ -25,6 +25,7 @@ from vlprompt.model.text import TextTower
 from vlprompt.model.tokens import Tokenizer
 
 CPU = torch.device("cpu")
+IMAGE_SIDE = ("visual.", "logit_")  # how the names of the weights begin that images need
 _tokenizers: dict[tuple[str, int], Tokenizer] = {}
 
 
@@ -68,6 +69,14 @@ class Backbone:
     @cached_property
     def text(self) -> TextTower:
         return TextTower(self.model, self.tokenizer.pad, half=self.half, private=self.private)
+
+    def free_text(self) -> None:
+        """Gives back the memory of the text tower's weights, if they can be read again when next needed."""
+        if self._read_text and vars(self).pop("model", None) is not None:
+            vars(self).pop("text", None)
+            for name, parameter in self._model.named_parameters():
+                if not name.startswith(IMAGE_SIDE):
+                    parameter.data = torch.empty_like(parameter, device=CPU)
 
     def encode_sentences(self, sentences: Sequence[str]) -> Tensor:
         """Features [len(sentences), E] with no prompts, not normalised."""
@@ -134,7 +143,7 @@ def _load(name: str, device: torch.device, half: bool, private: bool) -> Backbon
     if private or weights.suffix != ".safetensors":  # only that format can be read in part
         _read(model, name, weights)
         return Backbone(name, model.to(device), half=half, private=private)
-    _read(model, name, weights, skip=lambda key: not key.startswith(("visual.", "logit_")))
+    _read(model, name, weights, skip=lambda key: not key.startswith(IMAGE_SIDE))
     model.visual.to(device)
     digest = weights_digest(name)
 
