@@ -172,7 +172,7 @@ def test_status_reads_the_files_of_a_plugin_that_is_not_loaded(command, plugins,
     command.run("Late", "--plugin", "late.py")
     monkeypatch.setenv("VLPROMPT_PLUGINS", "")
     monkeypatch.setattr(TRAINER_REGISTRY, "_classes", registered)
-    assert "(not checked: " in command("status", command.output).out
+    assert "(not checked: pass the file that defines Late" in command("status", command.output).out
     assert "as --plugin" in command.refused("predict", command.folder(), write_image(Path("a.jpg")))
     replace(Path("late.py"), "WEIGHT = 1", "WEIGHT = 2")
     assert "1 out of date" in command("status", command.output).out

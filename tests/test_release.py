@@ -72,9 +72,11 @@ def test_what_it_stored(command: Command, monkeypatch, plugins):
     with monkeypatch.context() as patch:
         patch.setattr(Loop, "fit", lambda self: pytest.fail("it trains"))
         patch.setattr(evaluations, "classify", lambda *a, **k: pytest.fail("it scores"))
-        assert f"{len(trainers)} done, 0 running" in command("status", "finished").out
+        states = command("status", "finished", *PLUGINS).out  # RPP's is compared with the recipe that now ships
+        assert states.endswith(f"{len(trainers) - 1} done, 0 running, 0 failed, 0 waiting, 1 out of date\n"), states
         for name in trainers * 2:
             assert "Already finished" in command(*words(command, name, "finished")).out, name
+        assert f"{len(trainers)} done, 0 running" in command("status", "finished").out
 
     def results_of(output, name):
         (folder,) = Path(output).glob(f"*/*/*/{name}/*/seed1")

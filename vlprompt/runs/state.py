@@ -50,4 +50,6 @@ def stored_state(folder: RunFolder) -> str:
     except UserError as error:
         if edited_since(identity.get("sources", {})):  # a plugin that is not loaded, whose files can still be read
             return "out of date: the method's code has changed"
-        return f"{folder.state()} (not checked: {error})"
+        trainer = identity["settings"]["TRAINER.NAME"]
+        reason = error if trainer in TRAINER_REGISTRY else f"pass the file that defines {trainer} as --plugin"
+        return f"{folder.state()} (not checked: {reason})"
