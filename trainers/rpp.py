@@ -63,7 +63,9 @@ class RPPModel(IVLPModel):
             t = self.cfg.TEMPERATURE
             terms["distillation"] = self.cfg.KD_WEIGHT * t**2 * batch.divergence(teacher_logits, t)
         if weight := self.cfg.TEXT_LOSS_WEIGHT:
-            terms["text"] = weight * F.l1_loss(batch.class_features, self.frozen_classes[batch.class_ids])
+            # Sampled classes are followed by each image's own, which would make the mean depend on the processes.
+            drawn = slice(-len(batch.labels) if batch.offsets.dim() else None)
+            terms["text"] = weight * F.l1_loss(batch.class_features[drawn], self.frozen_classes[batch.class_ids[drawn]])
         if weight := self.cfg.IMAGE_LOSS_WEIGHT:
             terms["image"] = weight * F.l1_loss(batch.image_features, batch.other_features["anchor"])
         return terms
