@@ -86,8 +86,12 @@ class Features:
         views = [item if isinstance(item, View) else View(item.impath) for item in items]
         blocks = mixed_blocks([view.path for view in views])
         stream = (self.by_image if by_image else self.by_block)([views[i] for i in block] for block in blocks)
-        features = torch.cat(list(tqdm(stream, "image features", len(blocks), leave=False, disable=None, delay=2)))
-        return features[send(torch.tensor([i for block in blocks for i in block]).argsort(), self.device)]
+        features = torch.empty(0)
+        for block, rows in zip(tqdm(blocks, "image features", leave=False, disable=None, delay=2), stream, strict=True):
+            if not len(features):  # filled in place, since a list of blocks would double the memory
+                features = rows.new_empty(len(views), *rows.shape[1:])
+            features.index_copy_(0, send(torch.tensor(block), self.device), rows)
+        return features
 
     def _decode(self, blocks: Iterable[Sequence[View]]) -> Iterator[Tensor]:
         now, ahead = tee(blocks)

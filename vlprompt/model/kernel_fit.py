@@ -97,8 +97,7 @@ def fit_kernel(
     points = standardised(_in_turns(labels, 1)[:landmarks])
     parts = torch.arange(len(labels)).split(ROWS_AT_ONCE)
     rows = (mixed_kernel(standardised(part), points, blocks, choice.mix) for part in parts)
-    among_points = torch.cat([_exact_kernel(part, points, blocks, choice.mix) for part in points.split(ROWS_AT_ONCE)])
-    ridge = Ridge(among_points, rows, choice.ridge, groups)
+    ridge = Ridge(_kernel_among(points, blocks, choice.mix), rows, choice.ridge, groups)
 
     targets, start = _targets(labels, classes), prior(zero_shot).double()
     trust = choice.reliance * _earned_trust(start, ridge.residuals(start), targets)
@@ -126,9 +125,12 @@ def _standardisation(features: Tensor, blocks: Sequence[Block]) -> tuple[Tensor,
     return mean, torch.cat(spreads)
 
 
-def _exact_kernel(x: Tensor, y: Tensor, blocks: Sequence[Block], mix: Tensor) -> Tensor:
+def _kernel_among(points: Tensor, blocks: Sequence[Block], mix: Tensor) -> Tensor:
     """In float64: float32's rounding would leave a kernel among near copies indefinite."""
-    return mixed_kernel(x.double(), y.double(), blocks, mix.double())
+    points, kernel = points.double(), points.new_empty(len(points), len(points), dtype=torch.float64)
+    for rows, part in zip(kernel.split(ROWS_AT_ONCE), points.split(ROWS_AT_ONCE), strict=True):
+        rows.copy_(mixed_kernel(part, points, blocks, mix.double()))
+    return kernel
 
 
 def _choose(features: Tensor, blocks: Sequence[Block], zero_shot: Tensor, labels: Tensor) -> Choice:

@@ -25,7 +25,7 @@ class Ridge:
 
     def __init__(self, landmarks: Tensor, rows: Iterable[Tensor], ridge: float, groups: Tensor) -> None:
         self.ridge, self.groups = ridge, groups
-        self.root = torch.linalg.cholesky(_plus_identity(landmarks.double(), JITTER))
+        self.root = torch.linalg.cholesky(_plus_identity(landmarks.to(torch.float64, copy=True), JITTER))
         self.basis = self.root.new_empty(len(groups), len(landmarks))
         start = 0
         for part in rows:
@@ -63,7 +63,8 @@ class Ridge:
     def variance_factor(self) -> Tensor:
         """W [M, M]: the posterior variance at an image whose kernel with the landmarks is k is 1 - |k W|^2."""
         explained = _plus_identity(torch.cholesky_inverse(self.gram_root).mul_(-self.ridge), 1 + 1e-9)
-        return torch.linalg.solve_triangular(self.root.T, torch.linalg.cholesky(explained), upper=True)
+        explained = torch.linalg.cholesky(explained)
+        return torch.linalg.solve_triangular(self.root.T, explained, upper=True)
 
     def _shared_groups(self) -> Iterator[tuple[Tensor, Tensor]]:
         """For each group of several images, their indices and their block of the identity less the hat matrix."""
@@ -79,4 +80,6 @@ def _whitened(rows: Tensor, root: Tensor) -> Tensor:
 
 
 def _plus_identity(matrix: Tensor, amount: float) -> Tensor:
-    return matrix.diagonal_scatter(matrix.diagonal() + amount)
+    """In place, since the matrices are large."""
+    matrix.diagonal().add_(amount)
+    return matrix
