@@ -28,7 +28,7 @@ from vlprompt.reports import published
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 FIGURE = CHECKOUT / "docs/figures/eurosat.svg"
-TABLE = re.compile(r"^(<!-- results: (.+) -->\n)\n?(?:\|.*\n)*", re.MULTILINE)
+TABLE = re.compile(r"^(<!-- results: (.+) -->\n)(?:\n(?:\|.*\n)+)?", re.MULTILINE)
 ZERO_SHOT = "ZeroshotCLIP"
 TESTS = {"whole": "whole test set", "subset": "100 test images a class"}
 
@@ -92,7 +92,7 @@ def table(rows: list[Row]) -> str:
         line["Runs"] = str(len(runs))
         line |= {metric.capitalize(): f"{result.mean(metric):.1f}" for metric in result.metrics}
         line[f"{by_seed.capitalize()} by run"] = ", ".join(runs) if len(runs) > 1 else ""
-        line["Published"] = ", ".join(f"{value:.1f}" for value in result.published())
+        line["Published"] = ", ".join(f"{value:.2f}" for value in result.published())
         lines.append(line)
     headings = [heading for heading in lines[0] if any(line[heading] for line in lines)]
     rule = ["---", *("--:" for _ in headings[1:])]

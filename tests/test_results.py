@@ -35,12 +35,13 @@ def test_every_row_is_in_some_table_and_has_its_commit():
         assert re.fullmatch("[0-9a-f]{7}", row["commit"]), row
 
 
-def test_a_marked_table_is_replaced_by_the_means():
-    page = "Before\n<!-- results: protocol=base2new -->\n\n| stale |\n\nAfter\n"
+@pytest.mark.parametrize("old", ["", "\n| stale |\n"])
+def test_a_marked_table_is_replaced_by_the_means(old):
+    page = f"Before\n<!-- results: protocol=base2new -->\n{old}\nAfter\n"
     assert results.with_tables(page, ROWS).splitlines()[3:] == [
         "| Method | Runs | Base | New | H | New by run | Published |",
         "| --- | --: | --: | --: | --: | --: | --: |",
-        "| MaPLe | 2 | 90.0 | 60.0 | 72.0 | 50.0, 70.0 | 94.1, 73.2, 82.3 |",
+        "| MaPLe | 2 | 90.0 | 60.0 | 72.0 | 50.0, 70.0 | 94.07, 73.23, 82.35 |",
         "| Mine | 2 | 80.0 | 60.0 | 68.6 | 40.0, 80.0 |  |",
         "",
         "After",
