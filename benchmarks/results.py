@@ -1,12 +1,13 @@
 """
 python -m benchmarks.results rewrites the docs' accuracy tables and their figure from results.csv.
 
-A row of that file is one run with ViT-B/16, unless its `test` is `development` (docs/rpp.md describes those).
+A row of that file is one run.
 
-test: the images that were scored, `whole` or `subset` (the first 100 a class).
+test: with ViT-B/16, the test images that were scored: `whole` or `subset` (the first 100 a class). The small trials
+    `development` and `draws` are described beside their tables.
 seed: a number; empty for zero-shot; or `mean`, where only the mean over the seeds' rows was kept for some metric.
 base, new, accuracy: percent. Base-to-new has the first two.
-cpu_seconds: training on one core, with an empty cache. `timing` is `measured`, or `scaled` from one epoch.
+cpu_seconds: training on one core, with no image features cached. `timing`: `measured`, or `scaled` from one epoch.
 commit: the code that gave the accuracy.
 
 In a page, the table after a line such as `<!-- results: dataset=eurosat test=whole -->` is of the rows that match.
