@@ -1,4 +1,4 @@
-"""Files that a release stored must open in every later one. `fixtures/v1` is never regenerated."""
+"""Files that a release stored must open in every later one. `fixtures/v*` is never regenerated."""
 
 import json
 import shutil
@@ -65,6 +65,19 @@ def test_saved_outputs():
     cosines = tensors["image_features"] @ tensors["class_features"].T
     assert_near(tensors["logits"] / tensors["logits"].norm(), cosines / cosines.norm())
     assert (json.loads(metadata["labels"]), json.loads(metadata["images"])[1]) == ([*range(6)], "c1/test0.jpg")
+
+
+def test_a_finished_run_in_format_2(command):
+    folder = STORED.with_name("v2") / "finished"
+    prompts, identity = read_prompts(folder), files.read_record(folder / "identity.json")
+    assert (prompts.method, prompts.labels, len(prompts.image_hashes)) == ("CoOp", NAMES[:3], 6)
+    assert (prompts.identity["weights"], prompts.identity["code"]) == (
+        identity["weights"]["backbone"],
+        identity["code"],
+    )
+    means = {cell["column"]: cell["mean"] for cell in vlprompt.report(folder) if cell["row"] == "CoOp"}
+    metrics = json.loads((folder / "results.json").read_text())["metrics"]
+    assert [means[name] for name in ("Base", "New", "eurosat")] == [metrics[name] for name in ("base", "new", "joint")]
 
 
 def test_files_from_a_newer_version_are_refused(command):

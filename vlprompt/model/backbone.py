@@ -71,12 +71,12 @@ class Backbone:
         return TextTower(self.model, self.tokenizer.pad, half=self.half, private=self.private)
 
     def free_text(self) -> None:
-        """Gives back the memory of the text tower's weights, if they can be read again when next needed."""
-        if self._read_text and vars(self).pop("model", None) is not None:
+        """On a CPU, gives back the memory of the text tower's weights, if they can be read again when next needed."""
+        if self.device == CPU and self._read_text and vars(self).pop("model", None) is not None:
             vars(self).pop("text", None)
             for name, parameter in self._model.named_parameters():
                 if not name.startswith(IMAGE_SIDE):
-                    parameter.data = torch.empty_like(parameter, device=CPU)
+                    parameter.data = torch.empty_like(parameter)
 
     def encode_sentences(self, sentences: Sequence[str]) -> Tensor:
         """Features [len(sentences), E] with no prompts, not normalised."""
