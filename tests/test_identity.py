@@ -1,6 +1,7 @@
 """A stored number never outlives its cause, and never dies for no cause."""
 
 import ast
+import dataclasses
 import json
 import os
 import random
@@ -16,8 +17,10 @@ from safetensors.torch import load_file, save_file
 import vlprompt
 from vlprompt import TRAINER_REGISTRY, contents
 from vlprompt.data.transforms import RANDOM_STEPS
+from vlprompt.interop.checkpoints import read_prompts
 from vlprompt.model import behaviour as model_behaviour
 from vlprompt.model import catalog
+from vlprompt.model.backbone import load_backbone
 from vlprompt.model.image import ImageTower
 from vlprompt.runs import behaviour
 from vlprompt.storage.code import Code, released, source_digest
@@ -234,6 +237,13 @@ def test_moved_weights(command, local, never_trains):
     Path("moved").rename("again")
     command(*score, "--output", "second", "--backbone", local("again"))
     assert command.results(Path("first"))["metrics"] == command.results(Path("second"))["metrics"]
+
+
+def test_prompts_that_only_name_their_weights_take_a_copy_of_them(command, local):
+    command.run("CoOp", "--backbone", local("first"))
+    prompts = dataclasses.replace(read_prompts(command.folder()), identity={})
+    assert prompts.was_learned_on(load_backbone(local("copy")))
+    assert not prompts.was_learned_on(load_backbone(local("other", nudge=0.01)))
 
 
 def test_a_copied_dataset_keeps_its_runs_and_features(command, monkeypatch):

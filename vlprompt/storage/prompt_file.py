@@ -94,8 +94,11 @@ class PromptFile:
     def was_learned_on(self, clip: Backbone) -> bool:
         if weights := self.identity.get("weights"):
             return weights == weights_digest(clip.entry.name)
-        if self.start_token is None:  # format 1 has only a name, and local weights may have moved
-            return self.backbone in ("", clip.name) or (":/" in self.backbone and not _is_at_hand(self.backbone))
+        if self.start_token is None:  # format 1 has only a name
+            if self.backbone in ("", clip.name) or ":/" not in self.backbone:
+                return self.backbone in ("", clip.name)
+            # Local weights may have been moved, or copied.
+            return not _is_at_hand(self.backbone) or weights_digest(self.backbone) == weights_digest(clip.entry.name)
         token = clip.text.embed(clip.tokenizer.start).flatten()
         return token.shape == self.start_token.shape and torch.allclose(token, self.start_token, 2e-3, 1e-6)
 
