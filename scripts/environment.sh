@@ -11,7 +11,9 @@ has_modules() { "$1" -I -c 'import importlib.util as u, sys; sys.exit(not all(ma
 lock() {
     local abandoned waiting=
     mkdir -p "$(dirname "$1")"
-    until mkdir "$1" 2>/dev/null; do
+    HOLDER="$1/$HOSTNAME-$$"
+    # Until it holds that file, a run that has just seen an abandoned lock may remove the new one.
+    until { mkdir "$1" && touch "$HOLDER"; } 2>/dev/null; do
         [ -w "$(dirname "$1")" ] || { echo "Cannot write to $(dirname "$1"). Activate an environment that has vlprompt." >&2; exit 2; }
         [ -n "$waiting" ] || echo "Waiting for another run to install vlprompt ($1)" >&2
         waiting=1
@@ -22,9 +24,7 @@ lock() {
         fi
         sleep 1
     done
-    HOLDER="$1/$HOSTNAME-$$"
     trap unlock EXIT
-    touch "$HOLDER"
     while kill -0 $$ && touch -c "$HOLDER" && sleep 10; do :; done >/dev/null 2>&1 &
     HEARTBEAT=$!
 }

@@ -108,3 +108,15 @@ def test_a_missing_python_is_named_and_the_old_environment_is_kept(capfd):
     assert "vlprompt needs python3.97" in capfd.readouterr().err
     assert Path("my checkout/.venv/lib/python3.98").is_dir()
     assert not LOCK.exists()
+
+
+def test_a_new_lock_that_another_run_removes_as_abandoned_is_taken_again():
+    """A run that saw the abandoned lock may remove its successor, which is empty for a moment."""
+    Path("bin/mkdir").write_text(
+        f'#!/bin/sh\n{shutil.which("mkdir")} "$@" || exit\n'
+        'case "$1" in */installing) [ -e removed ] || { rmdir "$1"; touch removed; } ;; esac\n'
+    )
+    Path("bin/mkdir").chmod(0o755)
+    assert "--dataset=imagenet" in arguments("coop/xd.sh", "1")
+    assert Path("removed").exists()
+    assert Path("calls").read_text().split() == ["venv", "pip", "run"]
