@@ -135,7 +135,7 @@ def test_the_page_shows_mistakes_and_suspect_labels_and_keeps_labels_as_text(com
 
 def test_adding_images_or_a_class_computes_only_their_features(fitted, monkeypatch):
     seen, with_middle = [], ImageTower.with_middle
-    monkeypatch.setattr(ImageTower, "with_middle", lambda self, x, at: seen.extend(x) or with_middle(self, x, at))
+    monkeypatch.setattr(ImageTower, "with_middle", lambda self, x, *how: seen.extend(x) or with_middle(self, x, *how))
     write_image(Path("photos/cat/new.jpg"), 0, 771), write_image(Path("photos/ant/0.jpg"), 7, 771)
     assert vlprompt.fit(shutil.move("photos", "moved")).images == {"ant": 1, "cat": 7, "dog": 6, "sea_horse": 6}
     assert len(seen) == 2 + 1  # and the image of noise that keys the cache

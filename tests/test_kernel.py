@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from helpers import assert_near
 
 from vlprompt.model import kernel_fit
-from vlprompt.model.kernel import Block, mixed_kernel, prior
-from vlprompt.model.kernel_centring import choose_centre, joined
+from vlprompt.model.kernel import Block, joined, mixed_kernel, prior
 from vlprompt.model.kernel_fit import fit_kernel
 from vlprompt.model.kernel_ridge import JITTER
 
@@ -162,14 +161,11 @@ def test_the_smallest_sets_give_finite_float32_tensors(counts, alike):
     assert all(map(torch.equal, first.head, second.head))
 
 
-def test_centring_takes_out_a_bias_that_the_classes_share():
-    texts, labels = torch.eye(8)[:4], torch.arange(4).repeat(20)
-    clean = 0.05 * texts[labels] + 0.015 * torch.randn(80, 8)
-    biased = clean + 0.2 * texts[0]
-    centre, share = choose_centre(biased, labels, texts, 100)
-    assert share >= 0.8
-    assert accuracy(biased @ texts.T, labels) == 25
-    assert accuracy((biased - centre) @ texts.T, labels) > 80
+def test_a_blocks_reach_widens_its_kernel():
+    features, zero_shot, labels = World(4).draw([5] * 4)
+    wide = [BLOCKS[0]._replace(reach=3.0), *BLOCKS[1:]]
+    usual, wider = (fit_kernel(features, blocks, zero_shot, labels).head.spread for blocks in (BLOCKS, wide))
+    assert_near(wider, torch.cat([3 * usual[:24], usual[24:]]))
 
 
 def test_seen_classes_share_the_probability_that_zero_shot_gives_them():

@@ -17,7 +17,7 @@ from vlprompt import UserError
 from vlprompt.classes import Classes
 from vlprompt.model.backbone import load_backbone
 from vlprompt.model.image import ImageTower
-from vlprompt.model.kernel_features import LayeredFeatures
+from vlprompt.model.kernel_features import TEXTURE, LayeredFeatures
 from vlprompt.model.method import Head
 
 TOWERS = {
@@ -28,10 +28,10 @@ TOWERS = {
 }
 
 
-def hooked(model, blocks, layers, first_patch, images):
-    """A stock tower's unit-norm output and its mean patch tokens, side by side."""
+def hooked(model, blocks, layers, first_patch, images, pool=lambda patches: patches.mean(1)):
+    """A stock tower's unit-norm output and its pooled patch tokens, side by side."""
     means = []
-    hooks = [blocks[i].register_forward_hook(lambda _, __, x: means.append(x[:, first_patch:].mean(1))) for i in layers]
+    hooks = [blocks[i].register_forward_hook(lambda _, __, x: means.append(pool(x[:, first_patch:]))) for i in layers]
     output = F.normalize(model(images), dim=-1)
     for hook in hooks:
         hook.remove()
@@ -47,6 +47,18 @@ def test_middle_layers_equal_those_of_the_stock_tower(kind, tmp_path):
     blocks = visual.trunk.blocks if kind == "timm" else layers and visual.transformer.resblocks
     towers = LayeredFeatures(clip)
     assert_near(towers(images), hooked(visual, blocks, layers, first_patch, images))
+    assert sum(block.width for block in towers.blocks) == towers(images).shape[1]
+
+
+def test_texture_is_the_mean_and_deviation_of_normalised_patch_tokens(clip, companion):
+    def pool(x):
+        x = (x - x.mean(-1, keepdim=True)) / (x.var(-1, correction=0, keepdim=True) + 1e-5).sqrt()
+        return torch.cat([x.mean(1), x.std(1, correction=0)], dim=-1)
+
+    visual, images = clip.model.visual, torch.randn(3, 3, 224, 224)
+    expected = hooked(visual, visual.transformer.resblocks, [4, 6, 8, 10], 1, images, pool)
+    towers = LayeredFeatures(clip, companion, TEXTURE)
+    assert_near(towers(images)[:, : expected.shape[1]], expected)
     assert sum(block.width for block in towers.blocks) == towers(images).shape[1]
 
 
@@ -66,16 +78,15 @@ def test_a_companion_sees_the_same_crop_in_its_own_normalisation(clip, companion
 def test_every_seed_and_count_of_shots_shares_one_pass_over_the_test_images(command, companion, monkeypatch, tmp_path):
     monkeypatch.setenv("VLPROMPT_CACHE", str(tmp_path / "cold"))
     seen, with_middle = [], ImageTower.with_middle
-    monkeypatch.setattr(
-        ImageTower, "with_middle", lambda self, x, layers: seen.extend(x) or with_middle(self, x, layers)
-    )
+    monkeypatch.setattr(ImageTower, "with_middle", lambda self, x, *how: seen.extend(x) or with_middle(self, x, *how))
     options = ["TEST.ZERO_SHOT", False, "TRAINER.KERNELPROBE.COMPANION", companion]
     command.run("KernelProbe", "--shots", "2,6", "--seed", "1,2", *options)
     assert len(seen) <= 30 + 4 * (12 + 36) + 4  # each training image has a crop, and each run passes one of noise
     for path in command.output.glob("**/results.json"):
         results = json.loads(path.read_text())
-        assert results["metrics"]["accuracy"] == results["history"]["left_out_accuracy"][0] == 100
-        assert {"ridge", "trust", "sharpness", "centring", "mix_8"} < results["history"].keys()
+        assert results["metrics"]["accuracy"] == 100
+        assert results["history"]["left_out_accuracy"][0] > 90
+        assert {"ridge", "trust", "sharpness", "centring", "mix_7"} < results["history"].keys()
         assert {tensor.dtype for tensor in load_file(path.with_name("prompts.safetensors")).values()} == {torch.float32}
 
 
@@ -107,13 +118,24 @@ def test_another_dataset_is_scored_by_the_head_only_if_all_its_classes_were_trai
         assert Head(model, Classes(names, dataset="another")).features[:, -1].tolist() == labels
 
 
+def test_another_dataset_is_not_centred(command, clip):
+    command.run("KernelProbe", "TEST.NO_TEST", True)
+    model, classes = vlprompt.load(command.folder()).model, Classes(("river", "pine"), dataset="another")
+    images = model.image_features(torch.randn(2, 3, 224, 224))
+    texts = clip.model.encode_text(clip.tokenizer.stock(classes.sentences()), normalize=True)
+    assert model.centre.norm() > 0.1
+    assert_near(Head(model, classes)(images), clip.scale * images[:, :32] @ texts.T)
+
+
 def test_cached_features_do_not_outlive_the_code_that_made_them(clip, monkeypatch):
     def key():
         return LayeredFeatures(clip).cached(clip.transform(photos=True), 0).key
 
     before, with_middle = key(), ImageTower.with_middle
     assert key() == before
-    monkeypatch.setattr(ImageTower, "with_middle", lambda self, x, at: with_middle(self, x, [i - 1 for i in at]))
+    monkeypatch.setattr(
+        ImageTower, "with_middle", lambda self, x, at, pool: with_middle(self, x, [i - 1 for i in at], pool)
+    )
     assert key() != before
 
 

@@ -17,11 +17,11 @@ from vlprompt import TRAINER_REGISTRY, Method, Trainer, Training
 from vlprompt.classes import Classes
 from vlprompt.data.transforms import Transform, View
 from vlprompt.model.backbone import Backbone
+from vlprompt.model.centring import choose_centre
 from vlprompt.model.ensemble import ensemble
 from vlprompt.model.features import Features
-from vlprompt.model.kernel import KernelHead
-from vlprompt.model.kernel_centring import choose_centre, joined
-from vlprompt.model.kernel_features import LayeredFeatures
+from vlprompt.model.kernel import KernelHead, joined
+from vlprompt.model.kernel_features import MEANS, TEXTURE, LayeredFeatures
 from vlprompt.model.kernel_fit import LANDMARKS, KernelFit, fit_kernel
 from vlprompt.model.tokens import Text
 from vlprompt.seeds import seed_of
@@ -39,7 +39,7 @@ class KernelProbeModel(Method):
 
     def __init__(self, cfg: CfgNode, clip: Backbone, classes: Classes) -> None:
         super().__init__(cfg, clip, classes)
-        self.towers = LayeredFeatures(clip, cfg.COMPANION)
+        self.towers = LayeredFeatures(clip, cfg.COMPANION, TEXTURE if cfg.TEXTURE else MEANS)
         for name in ("texts", "centre", "familiarities", *KernelHead._fields):
             self.register_buffer(name, torch.empty(0))
 
@@ -57,20 +57,22 @@ class KernelProbeModel(Method):
         return ""
 
     def class_features(self, text: Text, images: Tensor | None = None) -> Tensor:
-        """[C, E + 1]: each class's text feature, then its label in training, or -1."""
+        """[C, E + 2]: each class's text feature, what centring takes from its cosine, and its training label or -1."""
         labels = text.classes.among(self.classes)
         by_name = Classes(text.classes.names).among(Classes(self.classes.names))
-        if text.classes.dataset != self.classes.dataset and min(by_name) >= 0:
+        foreign = text.classes.dataset != self.classes.dataset
+        if foreign and min(by_name) >= 0:
             labels = by_name  # other images of the trained classes, as in domain generalisation
         features = self.texts[labels]
         if unseen := [column for column, label in enumerate(labels) if label < 0]:
             names = tuple(text.classes.names[column] for column in unseen)
             features[unseen] = self.encode(replace(text.classes, names=names))
-        return torch.cat([features, features.new_tensor(labels)[:, None]], dim=1)
+        bias = features.new_zeros(len(labels)) if foreign else features @ self.centre
+        return torch.cat([features, bias[:, None], features.new_tensor(labels)[:, None]], dim=1)
 
     def logits(self, images: Tensor, classes: Tensor, seen: bool) -> Tensor:
-        texts, labels = classes[:, :-1], classes[:, -1].long()
-        centred = self.clip.scale * (images[:, : self.clip.width] - self.centre) @ texts.T
+        texts, bias, labels = classes[:, :-2], classes[:, -2], classes[:, -1].long()
+        centred = self.clip.scale * (images[:, : self.clip.width] @ texts.T - bias)
         trained = self.head.logits(self.head.kernel(images, self.towers.blocks), self.zero_shot(images))
         return joined(trained.index_select(1, labels.clamp(min=0)), centred, labels >= 0)
 
@@ -95,8 +97,8 @@ class KernelProbe(Trainer):
     """Kernel regression on frozen features from several layers, started from zero-shot, in closed form."""
 
     module = KernelProbeModel
-    defaults = {"CROPS": False, "COMPANION": "", "FAMILIARITY": False}
-    recipe = {"TRAINER.KERNELPROBE.CROPS": True}
+    defaults = {"CROPS": False, "TEXTURE": False, "COMPANION": "", "FAMILIARITY": False}
+    recipe = {"TRAINER.KERNELPROBE.CROPS": True, "TRAINER.KERNELPROBE.TEXTURE": True}
     model: KernelProbeModel
     groups: Tensor | None = None  # a caller may mark the training images that are copies of each other
     left_out: KernelFit  # after `fit`

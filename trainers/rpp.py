@@ -6,8 +6,8 @@ teaches: the loss is cross-entropy plus KL(teacher || student), both over POMP's
 
 No code or weights are public, so the formulas are reconstructed from the paper's prose. With few classes that loss
 lets the class features drift far from CLIP's. Our recipes therefore add PromptSRC's two L1 anchors to the student's
-frozen features, clip the gradient, and average the last epochs. `defaults` give the paper's loss alone: see
-docs/rpp.md.
+frozen features, clip the gradient, average the last epochs, and correct the scores of the dataset's unseen classes.
+`defaults` give the paper's method alone: see docs/rpp.md.
 """
 
 from typing import Any
@@ -21,6 +21,7 @@ from vlprompt.model.backbone import Backbone
 from vlprompt.model.contrast import LocalContrast
 from vlprompt.model.ensemble import ensemble
 from vlprompt.model.prompts import random_prompts
+from vlprompt.model.unseen import CorrectsUnseen
 from vlprompt.trainers.ivlp import IVLP, IVLPModel
 from vlprompt.trainers.pomp import SAMPLING, contrast_from
 
@@ -42,7 +43,7 @@ class QKVPrompts(nn.Module):
         return Prompts(self.input, [QKV(*layer) for layer in layers])
 
 
-class RPPModel(IVLPModel):
+class RPPModel(CorrectsUnseen, IVLPModel):
     tower_prompts = QKVPrompts
 
     def prompts_images(self) -> bool:
@@ -96,6 +97,7 @@ class RPP(IVLP):
         "TEXT_LOSS_WEIGHT": 0.0,
         "IMAGE_LOSS_WEIGHT": 0.0,
         "VISION_LR_MULTIPLE": 1.0,  # the visual prompts' rate, over OPTIM.LR
+        "CORRECT_UNSEEN": False,
         "AVERAGED_SHARE": 0.0,  # the final prompts are the mean over this share of the epochs, the last ones
         # The sentences of the teacher and of the text anchor
         "TEMPLATES": "clip60",
@@ -120,6 +122,10 @@ class RPP(IVLP):
         visual = dict.fromkeys(self.model.vision.parameters())
         others = [parameter for parameter in group["params"] if parameter not in visual]
         return [{"params": others}, {"params": list(visual), "lr": multiple * self.cfg.OPTIM.LR}]
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.model.measure_bias(self.dataset, self.frozen_features)
 
     def end_epoch(self, epoch: int) -> None:
         last = self.cfg.OPTIM.MAX_EPOCH

@@ -22,7 +22,8 @@ class RPPPlusModel(RPPModel):
 
     def __init__(self, cfg: CfgNode, clip: Backbone, classes: Classes) -> None:
         super().__init__(cfg, clip, classes)
-        self.probe = KernelProbeModel(CfgNode({**KernelProbe.defaults, "CROPS": cfg.CROPS}), clip, classes)
+        settings = CfgNode({**KernelProbe.defaults, "CROPS": cfg.CROPS, "TEXTURE": cfg.TEXTURE})
+        self.probe = KernelProbeModel(settings, clip, classes)
 
     @property
     def with_probe(self) -> bool:
@@ -43,13 +44,17 @@ class RPPPlusModel(RPPModel):
             return prompted
         return (prompted + self.probe.logits(images[:, width:], classes[:, width:], seen)) / 2
 
+    def class_offsets(self, classes: Classes, features: Tensor) -> Tensor | None:
+        offsets = super().class_offsets(classes, features[:, : self.clip.width])
+        return offsets / 2 if offsets is not None and self.with_probe else offsets
+
 
 @TRAINER_REGISTRY.register()
 class RPPPlus(RPP):
     """RPP and KernelProbe together."""
 
     module = RPPPlusModel
-    defaults = {**RPP.defaults, "CROPS": True}
+    defaults = {**RPP.defaults, "CROPS": True, "TEXTURE": True}
     model: RPPPlusModel
 
     def uses_validation(self) -> bool:
@@ -60,4 +65,5 @@ class RPPPlus(RPP):
         training.say(", ".join(f"{name} {value:.3g}" for name, value in chosen.items()))
         training.run()
         if not training.final_epoch:  # the prompts came trained, through INIT
+            self.model.measure_bias(self.dataset, self.frozen_features)
             training.solved(len(fit.labels), **chosen)

@@ -1,6 +1,6 @@
 """The image tower."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from vlprompt.model.prompts import Prompts, by_layer
 from vlprompt.model.tower import Callback, Job, RowBudget, Tower
 
 ROWS_OF_OTHER_TOWERS = 256  # what an image counts for in the row budget where the tower is not open_clip's ViT
+
+Pool = Callable[[Tensor], Tensor]  # from patch tokens [B, N, W] to one row an image
 
 
 class ImageTower(Tower):
@@ -54,11 +56,11 @@ class ImageTower(Tower):
         trunk = getattr(self.visual, "trunk", None)
         return (len(trunk.blocks), trunk.embed_dim) if isinstance(trunk, timm_vit.VisionTransformer) else (0, 0)
 
-    def with_middle(self, images: Tensor, layers: Sequence[int]) -> list[Tensor]:
-        """Features [B, E], then the mean patch token [B, W] after each of `layers`, which do not include the last."""
+    def with_middle(self, images: Tensor, layers: Sequence[int], pool: Pool) -> list[Tensor]:
+        """Features [B, E], then the pooled patch tokens after each of `layers`, which do not include the last."""
         if torch.compiler.is_exporting():
-            return self._with_middle(images, layers)
-        parts = [self._with_middle(part, layers) for part in self._chunks(images)]
+            return self._with_middle(images, layers, pool)
+        parts = [self._with_middle(part, layers, pool) for part in self._chunks(images)]
         return [torch.cat(outputs) for outputs in zip(*parts, strict=True)]
 
     def plain(self, images: Tensor, callback: Callback | None = None, rows: int = 0) -> Tensor:
@@ -75,21 +77,21 @@ class ImageTower(Tower):
     def _chunks(self, images: Tensor) -> Sequence[Tensor]:
         return images.to(self.dtype).chunk(-(-len(images) * self.rows // self.budget.chunk))
 
-    def _with_middle(self, images: Tensor, layers: Sequence[int]) -> list[Tensor]:
+    def _with_middle(self, images: Tensor, layers: Sequence[int], pool: Pool) -> list[Tensor]:
         if not layers:
             return [self._encode(images)]
         if not (self.promptable and self.fast):
             found = self.visual.forward_intermediates(images, list(layers), output_fmt="NLC")
-            return [found["image_features"].float(), *(x.float().mean(1) for x in found["image_intermediates"])]
-        means = []
+            return [found["image_features"].float(), *(pool(x.float()) for x in found["image_intermediates"])]
+        pooled = []
 
         def watch(layer: int, rows: Tensor) -> None:
             if layer in layers:
-                means.append(rows[:, 1:].float().mean(1))
+                pooled.append(pool(rows[:, 1:].float()))
 
         return [
             self.read(run_layers(self.blocks, self._embed(images), [], _attend, self.class_row, watch)[:, 0]),
-            *means,
+            *pooled,
         ]
 
     def _encode(self, images: Tensor, *prompts: Tensor) -> Tensor:

@@ -13,10 +13,11 @@ from torch import Tensor
 
 
 class Block(NamedTuple):
-    """Some columns of the features. `final` tells a tower's output from one of its middle layers."""
+    """Some columns of the features. `final` tells a tower's output from a middle layer. `reach` widens the kernel."""
 
     width: int
     final: bool
+    reach: float = 1.0
 
 
 class KernelHead(NamedTuple):
@@ -68,3 +69,13 @@ def block_kernels(x: Tensor, y: Tensor, blocks: Sequence[Block]) -> Iterator[Ten
 
 def mixed_kernel(x: Tensor, y: Tensor, blocks: Sequence[Block], mix: Tensor) -> Tensor:
     return reduce(torch.add, map(torch.mul, block_kernels(x, y, blocks), mix.unbind()))
+
+
+def joined(head: Tensor, zero_shot: Tensor, seen: Tensor) -> Tensor:
+    """
+    Logits [B, C] from a head's in the columns where `seen` [C] is true, and zero-shot's in the others.
+
+    The seen classes keep the probability that zero-shot gives them together, and the head divides it among them.
+    """
+    head_total, zero_shot_total = (x.masked_fill(~seen, -1e4).logsumexp(-1, keepdim=True) for x in (head, zero_shot))
+    return (head - head_total + zero_shot_total).where(seen, zero_shot)

@@ -130,12 +130,12 @@ def fit_kernel(
 
 
 def _standardisation(features: Tensor, blocks: Sequence[Block]) -> tuple[Tensor, Tensor]:
-    """Evens out each block's columns, but for the faintest, and makes its mean squared distance 1/2."""
+    """Evens out each block's columns, but for the faintest. Its mean squared distance becomes 1 / (2 reach^2)."""
     deviation, mean = torch.std_mean(features, dim=0, correction=0)
     spreads = []
-    for part in deviation.split([block.width for block in blocks]):
+    for block, part in zip(blocks, deviation.split([block.width for block in blocks]), strict=True):
         spread = part + part.mean() / 2
-        spreads.append(2 * spread * (part / spread).norm() if part.any() else torch.ones_like(part))
+        spreads.append(2 * block.reach * spread * (part / spread).norm() if part.any() else torch.ones_like(part))
     return mean, torch.cat(spreads)
 
 

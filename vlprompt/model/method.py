@@ -56,6 +56,7 @@ class Method(nn.Module):
     classes_apart: ClassVar[bool] = False  # no logit depends on the other classes, so joint scoring reuses a half's
     changes_backbone: ClassVar[bool] = False  # trains or wraps the backbone's weights, so it needs its own copy
     knows_variants: ClassVar[bool] = False  # trained on ImageNet, it scores the variants' classes as its own
+    of_dataset: ClassVar[tuple[str, ...]] = ()  # buffers that may stay empty, and are never loaded for another dataset
     start = "random"  # where the prompts start from, for the log and the results
 
     def __init__(self, cfg: CfgNode, clip: Backbone, classes: Classes) -> None:
@@ -101,6 +102,10 @@ class Method(nn.Module):
         cosines = torch.einsum("be,bce->bc", images, classes) if self.conditional else images @ classes.T
         return self.clip.scale * cosines
 
+    def class_offsets(self, classes: Classes, features: Tensor) -> Tensor | None:
+        """[C], to add to the logits in scoring, from the classes and their `class_features`."""
+        return None
+
     def fixed_features(self, transform: Transform, workers: int) -> Features | None:
         """`image_features` through the cache, if nothing learned changes them, so that all runs share them."""
         return Features(self.clip, transform, workers) if self.frozen_images else None
@@ -137,7 +142,8 @@ class Method(nn.Module):
 
     def learned(self) -> dict[str, Tensor]:
         frozen = {name for name, p in self.named_parameters(remove_duplicate=False) if not p.requires_grad}
-        return {name: tensor for name, tensor in self.state_dict().items() if name not in frozen}
+        unsaved = frozen | {name for name in self.of_dataset if not self.get_buffer(name).numel()}
+        return {name: tensor for name, tensor in self.state_dict().items() if name not in unsaved}
 
 
 class Head:
@@ -157,6 +163,7 @@ class Head:
         self.text, self.seen = method.tokenize(classes), send(labels >= 0, method.clip.device)  # [C]
         self._kinds = set((labels >= 0).tolist())
         self.features = None if method.conditional else method.class_features(self.text)
+        self.offsets = None if self.features is None else method.class_offsets(classes, self.features)
 
     def features_by_column(self) -> Tensor | None:
         """The class features in the order of the logits; None if they depend on the image."""
@@ -176,4 +183,6 @@ class Head:
         logits, *as_unseen = (self.method.logits(images, classes, seen) for seen in sorted(self._kinds, reverse=True))
         if as_unseen:
             logits = torch.where(self.seen, logits, as_unseen[0])
+        if self.offsets is not None:
+            logits = logits + self.offsets
         return logits if self.columns is None else logits.index_select(1, self.columns)

@@ -19,7 +19,10 @@ LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", 
 # The methods' files, and the modules that serve only one method. The rest of the package is known by its behaviour.
 SHIPPED = tuple(
     f"vlprompt.{start}"
-    for start in ("trainers.", "model.kernel", "model.examples", "model.upper", "data.answers", "data.augmix")
+    for start in (
+        *("trainers.", "model.centring", "model.examples", "model.kernel", "model.unseen", "model.upper"),
+        *("data.answers", "data.augmix"),
+    )
 )
 UNCOUNTED = ("annotation", "returns", "type_comment", "type_ignores", "kind", "ctx", "is_lazy")
 

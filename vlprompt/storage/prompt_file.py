@@ -117,18 +117,20 @@ class PromptFile:
 
         whole: whether the file must hold every tensor of the model.
         """
+        foreign = self.classes is not None and self.classes.dataset != model.classes.dataset
+        tensors = {name: tensor for name, tensor in self.tensors.items() if not (foreign and name in model.of_dataset)}
         for name, buffer in model.named_buffers():
-            if not buffer.numel() and name in self.tensors:  # its size comes from the training data
-                buffer.resize_(self.tensors[name].shape)
+            if not buffer.numel() and name in tensors:  # its size comes from the training data
+                buffer.resize_(tensors[name].shape)
         for name, parameter in model.named_parameters():
-            if parameter.shape == (0,) and name in self.tensors:  # or, for these, from a teacher
-                parameter.data = parameter.new_empty(self.tensors[name].shape)
+            if parameter.shape == (0,) and name in tensors:  # or, for these, from a teacher
+                parameter.data = parameter.new_empty(tensors[name].shape)
         expected = model.learned()
-        faults = [f"it lacks {name}" for name in expected if whole and name not in self.tensors]
-        faults += [f"it also has {name}" for name in self.tensors if name not in expected]
+        faults = [f"it lacks {name}" for name in expected if whole and name not in {*tensors, *model.of_dataset}]
+        faults += [f"it also has {name}" for name in tensors if name not in expected]
         faults += [
             f"its {name} is {list(tensor.shape)}, not {list(expected[name].shape)}"
-            for name, tensor in self.tensors.items()
+            for name, tensor in tensors.items()
             if name in expected and tensor.shape != expected[name].shape
         ]
         if not self.was_learned_on(model.clip):
@@ -139,11 +141,11 @@ class PromptFile:
                 faults = [f"it was learned with other weights than those of {model.cfg[key]}"]
         if not faults and "[1]" in self.layout and self.layout != (layout := model.layout()):
             faults = [f"its sentences are laid out as '{self.layout}', not '{layout}'"]
-        if not all(torch.isfinite(tensor).all() for tensor in self.tensors.values()):
+        if not all(torch.isfinite(tensor).all() for tensor in tensors.values()):
             faults = ["its values are not finite"]
         if faults:
             raise UserError(f"{self.path} does not fit these settings: {some(faults, 3)}.")
-        model.load_state_dict(self.tensors, strict=False)
+        model.load_state_dict(tensors, strict=False)
 
     def check_code(self, trainer: str) -> None:
         """Refuses prompts whose method has been edited since, unless their run has accepted the change."""

@@ -33,6 +33,7 @@ from vlprompt.trainers.kernel_probe import KernelProbe
 
 BACKBONE = "ViT-B-16-SigLIP2"
 COMPANION = "timm:vit_small_patch14_dinov2.lvd142m"
+KERNEL_PROBE = {"FAMILIARITY": True, "CROPS": False, "TEXTURE": False}
 HELD_OUT = 0.25  # of each class, for methods with no leave-one-out
 
 
@@ -109,7 +110,7 @@ class _Job:
             raise UserError(f"`fit` does not ask a generative model. Use {run}.")
         self.trainer, self.given, self.names, self.say = trainer, given, names, say
         if issubclass(trainer, KernelProbe):
-            defaults: dict[str, Any] = {f"{trainer.section()}.FAMILIARITY": True, f"{trainer.section()}.CROPS": False}
+            defaults: dict[str, Any] = {f"{trainer.section()}.{name}": value for name, value in KERNEL_PROBE.items()}
             if "MODEL.BACKBONE.NAME" not in given:
                 defaults |= {"MODEL.BACKBONE.NAME": BACKBONE, f"{trainer.section()}.COMPANION": COMPANION}
             self.given = defaults | given
