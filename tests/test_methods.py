@@ -104,7 +104,8 @@ def test_rpp_with_tied_prompts_is_ivlp(tiny, teacher, depth):
     ivlp, inputs = ready("IVLP", tiny, teacher, **sizes)
     rpp, state = make_trainer("RPP", tiny, KD_WEIGHT=0, **sizes), ivlp.model.state_dict()
     assert torch.equal(rpp.model.text.query, rpp.model.text.value)
-    rpp.model.load_state_dict({key: state.get(key, state[f"{key.split('.')[0]}.deep"]) for key in rpp.model.learned()})
+    tied = {key: state.get(key, state[f"{key.split('.')[0]}.deep"]) for key in rpp.model.learned()}
+    rpp.model.load_state_dict(rpp.model.state_dict() | tied)
     loss = rpp.forward(inputs)["loss"]
     assert torch.equal(loss, ivlp.forward(inputs)["loss"])
     reached = gradients(rpp.model, loss)["vision.query"].flatten(1).any(1).tolist()

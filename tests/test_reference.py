@@ -56,7 +56,8 @@ def test_logits_loss_and_gradients(case, assets, reference_inputs, images):
     settings |= {"KD_WEIGHT": 0} if name == "RPP" else {}
     trainer = make_trainer(name, "ViT-B/16", reference_inputs["classnames"], **settings)
     model = trainer.model
-    model.load_state_dict(under_our_names(name, stored, "param"))
+    unfilled = {name: model.get_buffer(name) for name in model.of_dataset}
+    model.load_state_dict(unfilled | under_our_names(name, stored, "param"))
     model.prepare(model.clip)
     frozen = F.normalize(model.clip.image(images), dim=-1) if trainer.teacher_name() else None
     seen, loss = [], model.loss
