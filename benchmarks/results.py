@@ -3,8 +3,8 @@ python -m benchmarks.results rewrites the docs' accuracy tables and their figure
 
 A row of that file is one run.
 
-test: the test images that were scored: `whole` or `subset` (the first 100 a class). The small trials
-    `development`, `confirmation` and `draws` are described beside their tables.
+test: the test images that were scored: `whole` or `subset` (the first 100 a class). Any other word is a
+    small trial, which is described beside its table.
 seed: a number; empty for zero-shot; or `mean`, where only the mean over the seeds' rows was kept for some metric.
 base, new, accuracy: percent. Base-to-new has the first two.
 cpu_seconds: training on one core, with no image features cached. `timing`: `measured`, or `scaled` (an estimate).
