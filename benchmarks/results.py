@@ -138,7 +138,8 @@ def figure(rows: list[Row]) -> Figure:
         for label, (x, y) in points.items():
             crowded = any(x < other_x < 2 * x and abs(other_y - y) < 1 for other_x, other_y in points.values())
             side, offset = ("right", -6) if crowded else ("left", 6)
-            axes.annotate(label, (x, y), (offset, 0), textcoords="offset points", ha=side, va="center")
+            text = label.replace(" (", "\n(") if crowded else label
+            axes.annotate(text, (x, y), (offset, 0), textcoords="offset points", ha=side, va="center", fontsize=9)
         axes.set(title=f"{dataset}, {protocol}, {TESTS[test]}", ylabel=f"{metric.capitalize()} (%)")
         axes.set(xscale="log", xlabel="Training time on one CPU core, s (hollow: estimated)")
         axes.xaxis.set_major_formatter("{x:,g}")
