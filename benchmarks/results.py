@@ -137,9 +137,8 @@ def figure(rows: list[Row]) -> Figure:
                 points[label] = point
         for label, (x, y) in points.items():
             crowded = any(x < other_x < 2 * x and abs(other_y - y) < 1 for other_x, other_y in points.values())
-            side, offset = ("right", -6) if crowded else ("left", 6)
-            text = label.replace(" (", "\n(") if crowded else label
-            axes.annotate(text, (x, y), (offset, 0), textcoords="offset points", ha=side, va="center", fontsize=9)
+            side, offset = ("right", (0, -13)) if crowded else ("left", (6, 0))
+            axes.annotate(label, (x, y), offset, textcoords="offset points", ha=side, va="center", fontsize=8)
         axes.set(title=f"{dataset}, {protocol}, {TESTS[test]}", ylabel=f"{metric.capitalize()} (%)")
         axes.set(xscale="log", xlabel="Training time on one CPU core, s (hollow: estimated)")
         axes.xaxis.set_major_formatter("{x:,g}")
