@@ -12,8 +12,7 @@ lock() {
     local abandoned waiting=
     mkdir -p "$(dirname "$1")"
     HOLDER="$1/$HOSTNAME-$$"
-    # Until it holds that file, a run that has just seen an abandoned lock may remove the new one.
-    until { mkdir "$1" && touch "$HOLDER"; } 2>/dev/null; do
+    until mkdir "$1" 2>/dev/null && hold "$1"; do
         [ -w "$(dirname "$1")" ] || { echo "Cannot write to $(dirname "$1"). Activate an environment that has vlprompt." >&2; exit 2; }
         [ -n "$waiting" ] || echo "Waiting for another run to install vlprompt ($1)" >&2
         waiting=1
@@ -27,6 +26,13 @@ lock() {
     trap unlock EXIT
     while kill -0 $$ && touch -c "$HOLDER" && sleep 10; do :; done >/dev/null 2>&1 &
     HEARTBEAT=$!
+}
+
+# While a new lock is empty, a run that has just seen an abandoned one may remove it. Any other failure would recur.
+hold() {
+    touch "$HOLDER" && return
+    if rmdir "$1" 2>/dev/null; then exit 2; fi
+    return 1
 }
 
 unlock() {

@@ -237,7 +237,9 @@ def test_fit_starts_from_the_prompts_that_run_starts_from(command, tiny, teacher
     still = {"OPTIM.MAX_EPOCH": 1, "OPTIM.LR": 1e-9, "OPTIM.WARMUP_EPOCH": 0}
     result = vlprompt.fit(write_photos("photos", count=2), trainer="rpp", backbone=tiny, settings=start | still)
     for name, tensor in command.prompts().items():
-        if name != "centring":  # that is of each one's own images
+        if name == "centring":  # that is of each one's own images
+            assert not result.prompts.tensors[name].allclose(tensor)
+        else:
             assert_near(result.prompts.tensors[name], tensor)
 
 

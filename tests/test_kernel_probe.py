@@ -75,18 +75,21 @@ def test_a_companion_sees_the_same_crop_in_its_own_normalisation(clip, companion
             LayeredFeatures(clip, name)
 
 
-def test_every_seed_and_count_of_shots_shares_one_pass_over_the_test_images(command, companion, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("texture", "last_block", "left_out"), [(False, 8, 100), (True, 7, 91)])
+def test_every_seed_and_count_of_shots_shares_one_pass_over_the_test_images(
+    command, companion, monkeypatch, tmp_path, texture, last_block, left_out
+):
     monkeypatch.setenv("VLPROMPT_CACHE", str(tmp_path / "cold"))
     seen, with_middle = [], ImageTower.with_middle
     monkeypatch.setattr(ImageTower, "with_middle", lambda self, x, *how: seen.extend(x) or with_middle(self, x, *how))
     options = ["TEST.ZERO_SHOT", False, "TRAINER.KERNELPROBE.COMPANION", companion]
-    command.run("KernelProbe", "--shots", "2,6", "--seed", "1,2", *options)
+    command.run("KernelProbe", "--shots", "2,6", "--seed", "1,2", *options, "TRAINER.KERNELPROBE.TEXTURE", texture)
     assert len(seen) <= 30 + 4 * (12 + 36) + 4  # each training image has a crop, and each run passes one of noise
     for path in command.output.glob("**/results.json"):
         results = json.loads(path.read_text())
         assert results["metrics"]["accuracy"] == 100
-        assert results["history"]["left_out_accuracy"][0] > 90
-        assert {"ridge", "trust", "sharpness", "centring", "mix_7"} < results["history"].keys()
+        assert results["history"]["left_out_accuracy"][0] >= left_out
+        assert {"ridge", "trust", "sharpness", "centring", f"mix_{last_block}"} < results["history"].keys()
         assert {tensor.dtype for tensor in load_file(path.with_name("prompts.safetensors")).values()} == {torch.float32}
 
 

@@ -207,7 +207,7 @@ def test_what_prompts_were_pretrained_on_follows_them(command, tmp_path):
     file = command.folder(tmp_path / "pre") / "prompts.safetensors"
     printed = command.run("RPP", "--init", file, "OPTIM.LR", 0, "OPTIM.WARMUP_EPOCH", 0).out
     assert f"Prompts start from: the file {file}" in printed
-    assert_identical({name: x for name, x in command.prompts().items() if name != "centring"}, load_file(file))
+    assert_identical(command.prompts(), load_file(file) | {"centring": command.prompts()["centring"]})
     assert (command.results()["init"], command.results()["pretrained_on"]) == (str(file), ["dtd"])
     started = command.results()["metrics"]
     shutil.copy(file, "moved.safetensors")

@@ -120,3 +120,11 @@ def test_a_new_lock_that_another_run_removes_as_abandoned_is_taken_again():
     assert "--dataset=imagenet" in arguments("coop/xd.sh", "1")
     assert Path("removed").exists()
     assert Path("calls").read_text().split() == ["venv", "pip", "run"]
+
+
+def test_a_lock_that_cannot_be_written_ends_the_run(capfd):
+    Path("bin/touch").write_text("#!/bin/sh\necho No space left on device >&2; exit 1\n")
+    Path("bin/touch").chmod(0o755)
+    assert arguments("coop/xd.sh", "1", status=2) == []
+    assert "No space left" in capfd.readouterr().err
+    assert not LOCK.exists()
