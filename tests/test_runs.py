@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import open_clip
 import pytest
@@ -20,6 +21,7 @@ from vlprompt.settings import build
 from vlprompt.storage import tensor_file
 from vlprompt.storage.folder import RunFolder
 from vlprompt.train import batches, loop
+from vlprompt.train.trainer import Trainer
 
 
 @pytest.fixture
@@ -286,3 +288,17 @@ def test_subsets_and_halves_share_their_frozen_features(command, tmp_path, monke
     command.run("ZeroshotCLIP", "TEST.MAX_PER_CLASS", 2, protocol="base2new")
     command.run("ZeroshotCLIP")
     assert counts == [6, 6, 18]
+
+
+def test_the_time_left_forgets_what_only_the_first_epoch_cost(command, monkeypatch):
+    now, inputs = [0], Trainer.inputs
+
+    def slow_at_first(self, steps):
+        now[0] += 600
+        for batch in inputs(self, steps):
+            now[0] += 10
+            yield batch
+
+    monkeypatch.setattr(Trainer, "inputs", slow_at_first)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    assert re.findall(r" eta (\S+)", command.run("CoOp").out) == ["21:00", "00:30", "00:00"]

@@ -54,6 +54,7 @@ class Loop(Training):
         self.graph = GraphedStep(trainer, say) if self.cfg.TRAIN.COMPILE else None
         self._sound: dict[str, Any] = {}  # in half precision, a copy of the state when it was last checked
         self._clock, self._hits = time.monotonic(), tensor_cache.rows_found
+        self._lap = 0, 0.0  # the step and the seconds of training when an epoch last ended
 
     def fit(self) -> None:
         self.world.reset_peak_memory()
@@ -200,9 +201,14 @@ class Loop(Training):
             self.curves.add(epoch, {f"train/{name}": value for name, value in figures.items()})
             for callback in EPOCH_CALLBACKS.values():
                 callback(self.cfg, epoch, dict(figures))
-        elapsed = progress.seconds + time.monotonic() - self._clock
-        left = tqdm.format_interval(elapsed * (self.total - progress.step) / progress.step)
+        left = tqdm.format_interval(self._last_pace() * (self.total - progress.step))
         self.say(f"epoch [{epoch}/{self.epochs}] {' '.join(f'{k} {v:.4g}' for k, v in figures.items())} eta {left}")
+
+    def _last_pace(self) -> float:
+        """Seconds a step since the last call. The first epochs are no guide: they also compute frozen features."""
+        step, seconds = self.progress.step, self.progress.seconds + time.monotonic() - self._clock
+        (earlier_step, earlier_seconds), self._lap = self._lap, (step, seconds)
+        return (seconds - earlier_seconds) / (step - earlier_step)
 
     def _validate(self, epoch: int) -> None:
         progress = self.progress
